@@ -1,0 +1,58 @@
+package backend
+
+// The cgroup drivers.
+const (
+	Cgroupfs = "cgroupfs"
+	Systemd  = "systemd"
+)
+
+// Traits are fixed for a backend.
+type Traits struct {
+	// Name is the CRI runtime name: docker or containerd.
+	Name string
+	// JoinsByPath is set where containers can join pinned namespaces. The core then makes a pod's
+	// namespaces and /dev/shm, and chooses the cgroup driver. Otherwise every pod has a pause
+	// container that makes them, and the driver is the daemon's.
+	JoinsByPath bool
+	// DataDir is the daemon's usual data directory, for a node where it has never answered.
+	DataDir string
+}
+
+// Facts describe a connected daemon. Every feature in them was probed.
+type Facts struct {
+	Version    string
+	APIVersion string
+	// CgroupDriver is empty where the daemon has no say.
+	CgroupDriver string
+	// ImageDir and LayerDir are on the filesystems that hold images and writable layers.
+	ImageDir string
+	LayerDir string
+	// KeepsContainers reports whether containers outlive a restart of the daemon.
+	KeepsContainers bool
+	// Handlers are the runtime handlers. The default has the empty name.
+	Handlers []Handler
+
+	MountOptions              bool
+	UserNamespacesHostNetwork bool
+	// Lacks says, one sentence each, what this daemon cannot offer and what would.
+	Lacks []string
+}
+
+// Handler is a runtime handler, as a RuntimeClass names it.
+type Handler struct {
+	Name string
+	// Sandboxed is set for a runtime, such as a virtual machine, that needs a pause container.
+	Sandboxed         bool
+	RecursiveReadOnly bool
+	UserNamespaces    bool
+}
+
+// Handler finds a runtime handler by name.
+func (f *Facts) Handler(name string) (Handler, bool) {
+	for _, handler := range f.Handlers {
+		if handler.Name == name {
+			return handler, true
+		}
+	}
+	return Handler{}, false
+}

@@ -1,0 +1,59 @@
+package backend
+
+import (
+	"context"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// ImageStore keeps images in a daemon. A name is an image ID (sha256:…), a unique prefix of its hex
+// digits, or a fully qualified reference with a tag or a digest. Images that other tools add are seen at once.
+type ImageStore interface {
+	// Pull fetches and unpacks an image.
+	Pull(ctx context.Context, pull Pull) (*Image, error)
+	// Image finds an image, or returns NotFound.
+	Image(ctx context.Context, name string) (*Image, error)
+	// Images lists every image once.
+	Images(ctx context.Context) ([]*Image, error)
+	// RemoveImage removes an image with all its names, and is idempotent. Containers that use it keep running.
+	RemoveImage(ctx context.Context, id string) error
+}
+
+// Image is an image in a daemon.
+type Image struct {
+	// ID is opaque, and the same in every answer.
+	ID string
+	// RepoTags and RepoDigests are fully qualified, sorted and free of repeats.
+	RepoTags    []string
+	RepoDigests []string
+	// Size is above zero.
+	Size   uint64
+	Config ocispec.ImageConfig
+}
+
+// Pull is one download.
+type Pull struct {
+	// Reference is fully qualified, with a tag or a digest.
+	Reference string
+	// Credentials are for the reference's registry, and go to no other host.
+	Credentials Credentials
+	// Handler is a known runtime handler, whose snapshotter gets the layers.
+	Handler string
+	// Progress is called whenever the pull advances. waiting says whether it now depends on the
+	// registry. Only then does silence count as a stall: unpacking may be quiet for long.
+	Progress func(waiting bool)
+}
+
+// Credentials are a registry login. The zero value is anonymous.
+type Credentials struct {
+	Username      string
+	Password      string
+	IdentityToken string
+	RegistryToken string
+}
+
+// String keeps credentials out of logs.
+func (Credentials) String() string { return "(credentials)" }
+
+// GoString keeps credentials out of logs.
+func (c Credentials) GoString() string { return c.String() }

@@ -1,0 +1,99 @@
+package backend
+
+import (
+	"syscall"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// Pod is what a backend needs to know of the pod that a container joins.
+type Pod struct {
+	Key string
+	// ID is the CRI ID: Key where the backend joins by path, else the pause container's ID, and empty until that exists.
+	ID      string
+	Config  *runtimeapi.PodSandboxConfig
+	Handler string
+	// CgroupDriver is Cgroupfs or Systemd.
+	CgroupDriver string
+	// CgroupParent is in the driver's form, a path or a slice's name, or empty for the backend's default.
+	CgroupParent string
+	// Hostname is the name that the pod's processes see.
+	Hostname string
+	// Namespaces are pinned before any container that joins them is created.
+	Namespaces Namespaces
+	// PauseID is empty where the pod has no pause container.
+	PauseID string
+}
+
+// Namespaces are the paths of pinned namespaces. An empty path means the host's.
+type Namespaces struct{ Net, IPC, UTS, User string }
+
+// Process holds what the core resolved for a pause container or a workload. It replaces the CRI
+// fields that it was resolved from.
+type Process struct {
+	Ref Ref
+	Pod *Pod
+	// Image is present in the store.
+	Image *Image
+	// Labels are the request's labels and ours.
+	Labels map[string]string
+	// Args, Env (NAME=value, each name once) and WorkingDir are merged with the image's.
+	Args       []string
+	Env        []string
+	WorkingDir string
+	// User has every group, the primary one included.
+	User *runtimeapi.LinuxContainerUser
+	// Resources is never nil, and holds only what this node can apply. Zero means unset.
+	Resources *runtimeapi.LinuxContainerResources
+	Security  Security
+}
+
+// Security is the confinement that the core resolved.
+type Security struct {
+	// Capabilities is the whole set, as CAP_ names that this node can grant. Ambient is a subset.
+	Capabilities []string
+	Ambient      []string
+	Seccomp      Profile
+	// AppArmor is unconfined on a node without it.
+	AppArmor Profile
+	// ProcessLabel and MountLabel are empty without SELinux, and for a privileged container.
+	ProcessLabel string
+	MountLabel   string
+}
+
+// Profile is a seccomp or AppArmor profile.
+type Profile struct {
+	Type runtimeapi.SecurityProfile_ProfileType
+	// Localhost is a seccomp profile's JSON text, or a loaded AppArmor profile's name.
+	Localhost string
+}
+
+// Pause is the request for a pause container. It has a read-only root and no log, and gains no
+// privileges. It makes the pod's PID namespace, unless the pod uses the node's. The core sets sysctls
+// and writes the pod's files; only a sandboxed runtime needs the sysctls passed on.
+type Pause struct {
+	Process
+	// Mounts are the pod's files and /dev/shm, for a runtime that takes them from its sandbox.
+	Mounts []*runtimeapi.Mount
+}
+
+// Container is the request for a workload container. From Config a backend itself honours tty, stdin,
+// stdin_once, devices, CDI devices, annotations, privileged, readonly_rootfs, no_new_privs, and the
+// masked and read-only paths. Network, IPC and user namespaces are always the pod's.
+type Container struct {
+	Process
+	Config *runtimeapi.ContainerConfig
+	// Mounts replace Config.Mounts. They are valid, have distinct destinations, come parents first,
+	// and include the pod's files. A host path exists, holds no link, and suits its propagation. An
+	// image volume has the image's ID in Image.Image; its sub-path is local, but may not exist.
+	Mounts []*runtimeapi.Mount
+	// PIDMode is where the PID namespace comes from. For POD and TARGET, JoinID and JoinPID name
+	// the running container whose namespace is joined.
+	PIDMode    runtimeapi.NamespaceMode
+	JoinID     string
+	JoinPID    int
+	StopSignal syscall.Signal
+	// Adjust, if set, edits the finished OCI spec. The core sets it only where Traits.JoinsByPath holds.
+	Adjust func(*specs.Spec) error
+}
