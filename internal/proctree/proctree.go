@@ -1,0 +1,143 @@
+// Package proctree kills a process that runs in a container, with everything that it started.
+package proctree
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxRounds bounds the search for new children. Each round stops what it finds, so two are usual.
+const maxRounds = 32
+
+// Kill kills the process with this host PID, its session, its process group and its descendants.
+// It signals only processes whose cgroup path holds containerID, so a reused PID harms nothing
+// outside the container. It is no error if they have all ended.
+func Kill(pid int, containerID string) error {
+	if pid <= 1 || containerID == "" {
+		return fmt.Errorf("cannot kill process %d of container %q: both must be known", pid, containerID)
+	}
+	return kill(pid, func(pid int) bool {
+		cgroups, err := os.ReadFile(procFile(pid, "cgroup"))
+		return err == nil && bytes.Contains(cgroups, []byte(containerID))
+	})
+}
+
+// kill stops the whole tree before it kills any of it: a dead parent no longer leads to its children.
+func kill(root int, inContainer func(pid int) bool) error {
+	var errs []error
+	var stopped []*os.Process
+	family := map[int]bool{root: true}
+	seen := map[int]bool{}
+	for range maxRounds {
+		processes, err := listProcesses()
+		if err != nil {
+			errs = append(errs, err)
+			break
+		}
+		before := len(stopped)
+		for _, member := range relatives(processes, family, inContainer) {
+			if seen[member.pid] {
+				continue
+			}
+			seen[member.pid] = true
+			if handle := open(member); handle != nil {
+				errs = append(errs, signal(handle, unix.SIGSTOP))
+				stopped = append(stopped, handle)
+			}
+		}
+		if len(stopped) == before {
+			break
+		}
+	}
+	for _, handle := range stopped {
+		errs = append(errs, signal(handle, unix.SIGKILL), handle.Release())
+	}
+	return errors.Join(errs...)
+}
+
+// relatives returns the processes that are in family or tied to one that is, and adds them to it.
+func relatives(processes []process, family map[int]bool, inContainer func(pid int) bool) []process {
+	var found []process
+	judged := map[int]bool{}
+	for grew := true; grew; {
+		grew = false
+		for _, p := range processes {
+			if judged[p.pid] || !family[p.pid] && !family[p.parent] && !family[p.group] && !family[p.session] {
+				continue
+			}
+			judged[p.pid] = true
+			if inContainer(p.pid) {
+				family[p.pid], grew = true, true
+				found = append(found, p)
+			}
+		}
+	}
+	return found
+}
+
+// open returns a handle, backed by a pidfd, or nil if the PID no longer names the listed process.
+func open(listed process) *os.Process {
+	handle, err := os.FindProcess(listed.pid)
+	if err != nil {
+		return nil
+	}
+	if now, ok := readProcess(listed.pid); !ok || now.started != listed.started {
+		_ = handle.Release()
+		return nil
+	}
+	return handle
+}
+
+func signal(handle *os.Process, sig unix.Signal) error {
+	if err := handle.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
+		return fmt.Errorf("signal process %d: %w", handle.Pid, err)
+	}
+	return nil
+}
+
+type process struct {
+	pid, parent, group, session int
+	// started, in clock ticks since boot, tells a process from a later one with its PID.
+	started string
+}
+
+func listProcesses() ([]process, error) {
+	entries, err := os.ReadDir("/proc")
+	if err != nil {
+		return nil, fmt.Errorf("list processes: %w", err)
+	}
+	var processes []process
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			if p, ok := readProcess(pid); ok {
+				processes = append(processes, p)
+			}
+		}
+	}
+	return processes, nil
+}
+
+func readProcess(pid int) (process, bool) {
+	stat, err := os.ReadFile(procFile(pid, "stat"))
+	if err != nil {
+		return process{}, false
+	}
+	// The command's name comes first, in parentheses, and may hold any text.
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	const parent, group, session, started = 1, 2, 3, 19
+	if len(fields) <= started {
+		return process{}, false
+	}
+	number := func(field int) int {
+		n, _ := strconv.Atoi(string(fields[field]))
+		return n
+	}
+	return process{pid, number(parent), number(group), number(session), string(fields[started])}, true
+}
+
+func procFile(pid int, name string) string { return "/proc/" + strconv.Itoa(pid) + "/" + name }
