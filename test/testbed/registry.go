@@ -1,0 +1,105 @@
+package testbed
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/google/go-containerregistry/pkg/registry"
+)
+
+// The registry serves every repository under each of these names, and under those of the public
+// registries that critest and short image names lead to. All resolve to the node's loopback.
+const (
+	// RegistryHost needs no login.
+	RegistryHost = "registry.test"
+	// BasicAuthHost wants Username and Password with each request.
+	BasicAuthHost = "basic.registry.test"
+	// BearerAuthHost wants RegistryToken, which it gives out for Username and Password or for IdentityToken.
+	BearerAuthHost = "bearer.registry.test"
+	// PrivateCAHost has a certificate that the node does not trust; see [Registry.PrivateCAFile].
+	PrivateCAHost = "private-ca.registry.test"
+)
+
+var trustedHosts = []string{RegistryHost, BasicAuthHost, BearerAuthHost, "registry.k8s.io", "k8s.gcr.io", "gcr.io", "registry-1.docker.io"}
+
+const (
+	registryAddress = "127.0.0.1:443"
+	// Go programs trust every file in this directory.
+	trustedCAFile = "/etc/ssl/certs/criserver-testbed.pem"
+	privateCAFile = nodeDir + "/private-ca.pem"
+)
+
+// Registry is one test's handle on the node's image registry.
+type Registry struct {
+	t      testing.TB
+	server *registryServer
+}
+
+// PrivateCAFile is the path of the certificate that vouches for [PrivateCAHost].
+func (*Registry) PrivateCAFile() string { return privateCAFile }
+
+type registryServer struct {
+	store http.Handler
+
+	mu    sync.Mutex
+	blobs map[string]*blobTraffic
+}
+
+func startRegistry() (*registryServer, error) {
+	trusted, err := issueCertificate(trustedCAFile, trustedHosts...)
+	if err != nil {
+		return nil, err
+	}
+	private, err := issueCertificate(privateCAFile, PrivateCAHost)
+	if err != nil {
+		return nil, err
+	}
+	if err := resolveToLoopback(append([]string{PrivateCAHost}, trustedHosts...)); err != nil {
+		return nil, err
+	}
+	listener, err := tls.Listen("tcp", registryAddress, &tls.Config{Certificates: []tls.Certificate{trusted, private}})
+	if err != nil {
+		return nil, fmt.Errorf("start the registry: %w", err)
+	}
+	quiet := log.New(io.Discard, "", 0)
+	r := &registryServer{store: registry.New(registry.Logger(quiet)), blobs: map[string]*blobTraffic{}}
+	server := &http.Server{Handler: r, ErrorLog: quiet}
+	go func() { _ = server.Serve(listener) }()
+	return r, r.pushStandardImages()
+}
+
+func resolveToLoopback(hosts []string) error {
+	line := "127.0.0.1 " + strings.Join(hosts, " ") + "\n"
+	known, err := os.ReadFile("/etc/hosts")
+	if err != nil || strings.Contains(string(known), line) {
+		return err
+	}
+	file, err := os.OpenFile("/etc/hosts", os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(line)
+	return errors.Join(err, file.Close())
+}
+
+func (r *registryServer) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	if !admit(w, request) {
+		return
+	}
+	if _, digest, ok := strings.Cut(request.URL.Path, "/blobs/"); ok && request.Method == http.MethodGet {
+		traffic := r.traffic(digest)
+		traffic.started.Add(1)
+		traffic.active.Add(1)
+		defer traffic.active.Add(-1)
+		w = &pacedWriter{ResponseWriter: w, traffic: traffic, gone: request.Context().Done()}
+	}
+	r.store.ServeHTTP(w, request)
+}
