@@ -1,0 +1,125 @@
+package crilog
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"io"
+	"io/fs"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+type spoolFile struct {
+	file *os.File
+	id   fileID
+}
+
+// spoolFiles are the open files of a json-file spool, oldest first.
+type spoolFiles []spoolFile
+
+// listSpool opens a spool's files. Docker may be renaming them, so it looks until two looks agree.
+func listSpool(path string) (spoolFiles, error) {
+	previous, err := scanSpool(path)
+	for err == nil {
+		var files spoolFiles
+		files, err = scanSpool(path)
+		previous.closeExcept(nil)
+		if err == nil && slices.EqualFunc(files, previous, func(a, b spoolFile) bool { return a.id == b.id }) {
+			return files, nil
+		}
+		previous = files
+	}
+	return nil, err
+}
+
+// scanSpool goes the way that files move, so it cannot miss one. A rotation leaves one gap at a time.
+func scanSpool(path string) (spoolFiles, error) {
+	var files spoolFiles
+	for n, gap := 0, 0; gap < 2; n++ {
+		name := path
+		if n > 0 {
+			name += "." + strconv.Itoa(n)
+		}
+		file, err := os.Open(name)
+		if errors.Is(err, fs.ErrNotExist) {
+			gap++
+			continue
+		}
+		gap = 0
+		if err == nil {
+			files = append(files, spoolFile{file: file})
+			files[len(files)-1].id, err = identify(file)
+		}
+		if err != nil {
+			files.closeExcept(nil)
+			return nil, err
+		}
+	}
+	slices.Reverse(files)
+	return files, nil
+}
+
+func (files spoolFiles) index(id fileID) int {
+	return slices.IndexFunc(files, func(f spoolFile) bool { return f.id == id })
+}
+
+func (files spoolFiles) closeExcept(kept *os.File) {
+	for _, f := range files {
+		if f.file != kept {
+			_ = f.file.Close()
+		}
+	}
+}
+
+func (f spoolFile) stat() unix.Statx_t {
+	var stat unix.Statx_t
+	_ = unix.Statx(int(f.file.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat)
+	return stat
+}
+
+func (f spoolFile) size() int64 { return int64(f.stat().Size) }
+
+// lostSince estimates what Docker deleted after the file that we were reading. The rotation that
+// deleted that one created a file, and each one created since then cost us a whole file.
+func (files spoolFiles) lostSince(deleted *os.File) int64 {
+	gone := spoolFile{file: deleted}.stat()
+	var created int64
+	for _, f := range files {
+		if nanos(f.stat().Btime) >= nanos(gone.Ctime) {
+			created++
+		}
+	}
+	return max(created-1, 0) * int64(gone.Size)
+}
+
+// after finds the place that follows a line of our log, which its timestamp makes all but unique.
+// It returns the zero position if the line is not in the spool.
+func (files spoolFiles) after(logLine []byte) (position, error) {
+	b := takeBatch()
+	defer b.release()
+	for _, f := range files {
+		at := position{File: f.id}
+		lines := bufio.NewReaderSize(io.NewSectionReader(f.file, 0, math.MaxInt64), readSize)
+		for {
+			line, err := lines.ReadSlice('\n')
+			at.Offset += int64(len(line))
+			if errors.Is(err, io.EOF) {
+				break
+			}
+			if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+				return position{}, err
+			}
+			if r, timestamp, _, ok := b.parseJSONLine(line[:len(line)-1]); ok {
+				if b.out = appendRecord(b.out[:0], timestamp, r); bytes.Equal(b.out[:len(b.out)-1], logLine) {
+					return at, nil
+				}
+			}
+		}
+	}
+	return position{}, nil
+}

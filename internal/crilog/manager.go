@@ -1,0 +1,100 @@
+package crilog
+
+import (
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Counters are told of the bytes written to logs, and of spooled bytes that never will be. Either may be nil.
+type Counters struct{ Written, Lost func(bytes int) }
+
+// Manager follows the output of all of a node's containers.
+type Manager struct {
+	counters Counters
+	watcher  *watcher
+
+	mu sync.Mutex
+	// followers is nil after Close.
+	followers map[*Follower][]*subscription
+}
+
+// NewManager returns a manager that follows nothing yet.
+func NewManager(counters Counters) (*Manager, error) {
+	watcher, err := newWatcher()
+	if err != nil {
+		return nil, err
+	}
+	if counters.Written == nil {
+		counters.Written = func(int) {}
+	}
+	if counters.Lost == nil {
+		counters.Lost = func(int) {}
+	}
+	return &Manager{counters: counters, watcher: watcher, followers: map[*Follower][]*subscription{}}, nil
+}
+
+// Follow starts to copy source to logPath, inside logDir, or resumes from cursorFile. An empty
+// logPath or logDir discards the output. The log exists on return, unless it was renamed while no
+// one followed it: output then goes to the renamed file until Reopen.
+func (m *Manager) Follow(source Source, logDir, logPath, cursorFile string) (*Follower, error) {
+	name := logName{dir: logDir, path: logPath}
+	if logDir == "" || logPath == "" {
+		name = logName{}
+	} else if name.path = filepath.Clean(logPath); !filepath.IsLocal(name.path) {
+		return nil, errclass.Invalid.Errorf("log_path %q leads outside the pod's log directory", logPath)
+	}
+	f := &Follower{manager: m, source: source, hurry: make(chan struct{}, 1), done: make(chan struct{})}
+	f.transcoder = transcoder{counters: m.counters, spool: source.open(), name: name, cursorFile: cursorFile, keep: f.taps.keep}
+	err := f.transcoder.open()
+	if err == nil {
+		err = m.adopt(f)
+	}
+	if err != nil {
+		f.transcoder.close()
+		return nil, err
+	}
+	f.wake()
+	return f, nil
+}
+
+func (m *Manager) adopt(f *Follower) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.followers == nil {
+		return errclass.Unavailable.Errorf("the server is shutting down")
+	}
+	var subscriptions []*subscription
+	for _, path := range f.source.paths() {
+		subscriptions = append(subscriptions, m.watcher.subscribe(path, f.wake))
+	}
+	m.followers[f] = subscriptions
+	return nil
+}
+
+func (m *Manager) forget(f *Follower) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, s := range m.followers[f] {
+		m.watcher.unsubscribe(s)
+	}
+	delete(m.followers, f)
+}
+
+// Close saves every cursor and stops following. Containers go on writing to their spools.
+func (m *Manager) Close() error {
+	m.mu.Lock()
+	followers, closed := slices.Collect(maps.Keys(m.followers)), m.followers == nil
+	m.followers = nil
+	m.mu.Unlock()
+	if closed {
+		return nil
+	}
+	for _, f := range followers {
+		f.suspend()
+	}
+	return m.watcher.close()
+}

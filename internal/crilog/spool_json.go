@@ -1,0 +1,127 @@
+package crilog
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// jsonSpool is the files of Docker's json-file driver. Each of its records becomes one of ours.
+type jsonSpool struct {
+	path string
+	// file is the one being read. It stays readable if Docker rotates it away.
+	file *os.File
+	// sealed is set once Docker is known to write to another file.
+	sealed bool
+}
+
+func (s *jsonSpool) resume(at *position, lastLine []byte) (int64, error) {
+	files, err := listSpool(s.path)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { files.closeExcept(s.file) }()
+	if lastLine != nil {
+		if *at, err = files.after(lastLine); err != nil {
+			return 0, err
+		}
+	}
+	if i := files.index(at.File); i >= 0 {
+		s.file = files[i].file
+		return 0, nil
+	}
+	var lost int64
+	if at.File != (fileID{}) && len(files) > 0 {
+		// Docker rotates at a fixed size. Whole files may be gone too, and have left no trace.
+		lost = max(files[0].size()-at.Offset, 1)
+	}
+	*at = position{}
+	return lost, nil
+}
+
+func (s *jsonSpool) read(at *position, b *batch, _ bool) (bool, error) {
+	if s.file == nil {
+		return s.next(at, b)
+	}
+	var own, named unix.Stat_t
+	// The name comes first: what the file holds after it has lost its name is all it ever will.
+	nameErr := unix.Stat(s.path, &named)
+	if err := unix.Fstat(int(s.file.Fd()), &own); err != nil {
+		return false, err
+	}
+	s.sealed = s.sealed || errors.Is(nameErr, unix.ENOENT) || (nameErr == nil && named.Ino != own.Ino)
+	if own.Size < at.Offset {
+		// Operators empty these files to free space, and Docker appends from the new end.
+		at.Offset, at.Skip = 0, 0
+	}
+	n, err := s.file.ReadAt(b.in[:min(own.Size-at.Offset, readSize)], at.Offset)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return false, err
+	}
+	atEnd := at.Offset+int64(n) == own.Size
+	used := b.transcodeJSON(b.in[:n], &at.Skip)
+	if used == 0 && s.sealed && atEnd {
+		moved, err := s.next(at, b)
+		if moved {
+			b.lost += int64(n)
+		}
+		return moved, err
+	}
+	at.Offset += int64(used)
+	return s.sealed || !atEnd, nil
+}
+
+// transcodeJSON appends the records of in's whole lines, less the first skip, and returns how much it used.
+func (b *batch) transcodeJSON(in []byte, skip *int64) int {
+	whole := bytes.LastIndexByte(in, '\n') + 1
+	if whole == 0 && len(in) == readSize {
+		b.lost += readSize
+		return readSize
+	}
+	for line := range bytes.Lines(in[:whole]) {
+		r, timestamp, damaged, ok := b.parseJSONLine(line[:len(line)-1])
+		b.lost += int64(damaged)
+		switch {
+		case !ok:
+		case *skip > 0:
+			*skip--
+		default:
+			b.out = appendRecord(b.out, timestamp, r)
+		}
+	}
+	return whole
+}
+
+// next moves to the file after the current one, or to the oldest. It reports whether there is one.
+func (s *jsonSpool) next(at *position, b *batch) (bool, error) {
+	files, err := listSpool(s.path)
+	if err != nil {
+		return false, err
+	}
+	defer func() { files.closeExcept(s.file) }()
+	i := files.index(at.File) + 1
+	if i == len(files) {
+		return false, nil
+	}
+	if s.file != nil {
+		if i == 0 {
+			b.lost += files.lostSince(s.file)
+		}
+		s.close()
+	}
+	s.file, s.sealed = files[i].file, false
+	at.File, at.Offset = files[i].id, 0
+	return true, nil
+}
+
+// trim leaves the files alone: they are Docker's, and it bounds them.
+func (*jsonSpool) trim(position) {}
+
+func (s *jsonSpool) close() {
+	if s.file != nil {
+		_ = s.file.Close()
+	}
+}
