@@ -1,0 +1,83 @@
+// Package docker runs containers and keeps images in a local Docker Engine, through its API.
+package docker
+
+import (
+	"cmp"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+
+	"tags.cncf.io/container-device-interface/pkg/cdi"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+const (
+	defaultEndpoint   = "unix:///var/run/docker.sock"
+	defaultDataRoot   = "/var/lib/docker"
+	defaultSpoolBytes = 64 << 20
+)
+
+// Options configure a Backend.
+type Options struct {
+	// Endpoint is the daemon's socket, as a path or a unix:// URL.
+	Endpoint string
+	// Owner marks this server's containers. No other container is ever changed.
+	Owner string
+	// SpoolBytes bounds the output that Docker keeps for one container. The default is 64 MiB.
+	SpoolBytes int64
+	// CDISpecDirs hold CDI specs. The default is CDI's own.
+	CDISpecDirs []string
+	// Observe may be nil.
+	Observe backend.Observer
+}
+
+// Backend is a Docker Engine.
+type Backend struct {
+	options Options
+	socket  string
+	current atomic.Pointer[daemon]
+
+	containers containerCache
+	images     imageCache
+	oom        oomLedger
+}
+
+var (
+	_ backend.Backend    = (*Backend)(nil)
+	_ backend.ImageStore = (*Backend)(nil)
+)
+
+// New returns a Backend that is not connected yet.
+func New(options Options) (*Backend, error) {
+	socket := strings.TrimPrefix(cmp.Or(options.Endpoint, defaultEndpoint), "unix://")
+	switch {
+	case !filepath.IsAbs(socket):
+		return nil, errclass.Invalid.Errorf("the Docker endpoint %q is not a local socket: use one like %s", options.Endpoint, defaultEndpoint)
+	case options.Owner == "":
+		return nil, errclass.Invalid.Errorf("the Docker backend needs an owner name for its containers")
+	case options.SpoolBytes < 0:
+		return nil, errclass.Invalid.Errorf("the log spool size %d is negative", options.SpoolBytes)
+	}
+	options.SpoolBytes = cmp.Or(options.SpoolBytes, defaultSpoolBytes)
+	if len(options.CDISpecDirs) == 0 {
+		options.CDISpecDirs = cdi.DefaultSpecDirs
+	}
+	return &Backend{options: options, socket: socket}, nil
+}
+
+// Traits says what is known without a connection.
+func (*Backend) Traits() backend.Traits {
+	return backend.Traits{Name: "docker", DataDir: defaultDataRoot}
+}
+
+// Close drops the connection and leaves containers running.
+func (b *Backend) Close() error { return b.current.Swap(nil).close() }
+
+func (b *Backend) daemon() (*daemon, error) {
+	if d := b.current.Load(); d != nil {
+		return d, nil
+	}
+	return nil, errclass.Unavailable.Errorf("not connected to Docker at %s", b.socket)
+}

@@ -1,0 +1,108 @@
+package docker
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/docker/docker/api/types/container"
+	"google.golang.org/protobuf/proto"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// setUser names the group too, which stops Docker from adding groups that the image lists.
+func setUser(request *container.CreateRequest, user *runtimeapi.LinuxContainerUser) {
+	request.User = fmt.Sprintf("%d:%d", user.GetUid(), user.GetGid())
+	for _, group := range user.GetSupplementalGroups() {
+		if group != user.GetGid() {
+			request.HostConfig.GroupAdd = append(request.HostConfig.GroupAdd, strconv.FormatInt(group, 10))
+		}
+	}
+}
+
+// isDefaultUser reports whether Docker would choose the same user, and no other group, if we named
+// none. That is worth knowing: for a named user, Docker mounts the image again on each exec.
+func (b *Backend) isDefaultUser(c *backend.Container) bool {
+	root := b.images.rootUser(c.Image.ID)
+	if root == nil || c.Image.Config.User != "" || c.User.GetUid() != 0 || c.User.GetGid() != int64(root.Gid) {
+		return false
+	}
+	return !slices.ContainsFunc(root.Sgids, func(group int) bool {
+		return !slices.Contains(c.User.GetSupplementalGroups(), int64(group))
+	})
+}
+
+func (d *daemon) confine(host *container.HostConfig, security *backend.Security, context *runtimeapi.LinuxContainerSecurityContext) error {
+	if len(security.Ambient) > 0 {
+		return unsupported("capabilities.add_ambient_capabilities", "Docker cannot set ambient capabilities")
+	}
+	host.CapDrop, host.CapAdd = []string{"ALL"}, slices.Clone(security.Capabilities)
+	host.ReadonlyRootfs = context.GetReadonlyRootfs()
+	if context.GetPrivileged() {
+		host.Privileged, host.CgroupnsMode = true, container.CgroupnsModeHost
+	} else {
+		// Where a list is nil, Docker's own applies.
+		host.MaskedPaths, host.ReadonlyPaths = context.GetMaskedPaths(), context.GetReadonlyPaths()
+	}
+
+	seccomp, err := d.seccompOptions(security.Seccomp)
+	if err != nil {
+		return err
+	}
+	labels, err := d.selinuxOptions(security.ProcessLabel, context.GetSelinuxOptions())
+	if err != nil {
+		return err
+	}
+	noNewPrivileges := []string{"no-new-privileges=" + strconv.FormatBool(context.GetNoNewPrivs())}
+	host.SecurityOpt = slices.Concat(noNewPrivileges, seccomp, appArmorOptions(security.AppArmor), labels)
+	return nil
+}
+
+func (d *daemon) seccompOptions(profile backend.Profile) ([]string, error) {
+	offered := d.securityOption("seccomp")
+	switch {
+	case profile.Type == runtimeapi.SecurityProfile_Unconfined:
+		return []string{"seccomp=unconfined"}, nil
+	case offered == "":
+		return nil, errclass.Unsupported.Errorf("security_context.seccomp: this Docker or its kernel was built without seccomp; use one that has it")
+	case profile.Type == runtimeapi.SecurityProfile_Localhost:
+		return []string{"seccomp=" + profile.Localhost}, nil
+	case strings.HasSuffix(offered, "profile=unconfined"):
+		return []string{"seccomp=builtin"}, nil
+	}
+	return nil, nil
+}
+
+func appArmorOptions(profile backend.Profile) []string {
+	switch profile.Type {
+	case runtimeapi.SecurityProfile_Unconfined:
+		return []string{"apparmor=unconfined"}
+	case runtimeapi.SecurityProfile_Localhost:
+		return []string{"apparmor=" + profile.Localhost}
+	default:
+		return nil
+	}
+}
+
+// selinuxOptions spells out a label. Docker derives the mount label from it.
+func (d *daemon) selinuxOptions(label string, asked *runtimeapi.SELinuxOption) ([]string, error) {
+	if label == "" {
+		return []string{"label=disable"}, nil
+	}
+	if d.securityOption("selinux") == "" {
+		if proto.Size(asked) > 0 {
+			return nil, errclass.Unsupported.Errorf("security_context.selinux_options: Docker has SELinux off; set selinux-enabled in daemon.json")
+		}
+		return []string{"label=disable"}, nil
+	}
+	fields := []string{"user", "role", "type", "level"}
+	var options []string
+	for i, value := range strings.SplitN(label, ":", len(fields)) {
+		options = append(options, "label="+fields[i]+":"+value)
+	}
+	return options, nil
+}

@@ -1,0 +1,114 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/sirupsen/logrus"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// CreatePause creates a pod's pause container.
+func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return "", err
+	}
+	request, err := b.pauseRequest(d, pause)
+	if err != nil {
+		return "", err
+	}
+	name := containerName(pauseName, pause.Pod.Config.GetMetadata(), pause.Pod.Config.GetMetadata().GetAttempt())
+	return b.createNamed(ctx, d, request, name, pause.Ref.Key)
+}
+
+// Create creates a workload container.
+func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return "", err
+	}
+	request, err := b.containerRequest(d, c)
+	if err != nil {
+		return "", err
+	}
+	mounts, err := b.addDevices(d, request, c)
+	if err != nil {
+		return "", err
+	}
+	stage := &stage{dir: stageDir(c.Ref)}
+	if request.HostConfig.Privileged && d.privilegedFlagFails() {
+		if mounts, err = spellOutPrivileges(request.HostConfig, c, mounts, stage); err != nil {
+			return "", err
+		}
+	}
+	if err := b.addMounts(ctx, d, request, &c.Process, mounts, stage); err != nil {
+		return "", err
+	}
+	files, err := cgroupFiles(c.Resources)
+	if err != nil {
+		return "", err
+	}
+	saved := record{
+		DataRoot:     d.info.DockerRootDir,
+		CgroupParent: request.HostConfig.CgroupParent,
+		Systemd:      d.info.CgroupDriver == backend.Systemd,
+		CgroupFiles:  files,
+	}
+	if err := saved.save(c.Ref); err != nil {
+		return "", err
+	}
+
+	name := containerName(c.Config.GetMetadata().GetName(), c.Pod.Config.GetMetadata(), c.Config.GetMetadata().GetAttempt())
+	id, err := b.createNamed(ctx, d, request, name, c.Ref.Key)
+	if says(err, "max-buffer-size") {
+		// The daemon merged in this default, which it accepts only in this mode, and which we cannot unset.
+		request.HostConfig.LogConfig.Config["mode"] = string(container.LogModeNonBlock)
+		request.HostConfig.LogConfig.Config["max-buffer-size"] = strconv.FormatInt(b.options.SpoolBytes, 10)
+		return b.createNamed(ctx, d, request, name, c.Ref.Key)
+	}
+	return id, err
+}
+
+// createNamed yields a name that is taken: its holder may be cri-dockerd's, and is not ours to remove.
+func (b *Backend) createNamed(ctx context.Context, d *daemon, request *container.CreateRequest, name, key string) (string, error) {
+	id, err := d.create(ctx, request, name)
+	if errors.Is(err, errclass.WrongState) && says(err, "is already in use") {
+		return d.create(ctx, request, fmt.Sprintf("%s_%.12s", name, key))
+	}
+	return id, err
+}
+
+func (d *daemon) create(ctx context.Context, request *container.CreateRequest, name string) (string, error) {
+	created, err := askOrUndo(ctx, d, "container_create",
+		func(ctx context.Context) (container.CreateResponse, error) {
+			return d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
+		},
+		func(late container.CreateResponse) { d.discard(ctx, late.ID) })
+	for _, warning := range created.Warnings {
+		logrus.WithField("container", created.ID).Warn("Docker warns: ", warning)
+	}
+	return created.ID, err
+}
+
+const maxNamePart = 253
+
+var unsafeInName = regexp.MustCompile(`[^a-zA-Z0-9.-]`)
+
+// containerName is the name that monitoring agents parse. Underscores only separate its parts.
+func containerName(name string, pod *runtimeapi.PodSandboxMetadata, attempt uint32) string {
+	parts := []string{"k8s", name, pod.GetName(), pod.GetNamespace(), pod.GetUid(), strconv.FormatUint(uint64(attempt), 10)}
+	for i, part := range parts {
+		part = unsafeInName.ReplaceAllString(part, "-")
+		parts[i] = part[:min(len(part), maxNamePart)]
+	}
+	return strings.Join(parts, "_")
+}

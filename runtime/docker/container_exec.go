@@ -1,0 +1,180 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/docker/docker/api/types"
+	"github.com/docker/docker/api/types/container"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/proctree"
+)
+
+const (
+	// drainPatience covers the two seconds for which Docker waits, after a command has exited, for
+	// its background children to close the streams. Docker does not give the exit code before that.
+	drainPatience = 3 * time.Second
+	// cancelPatience is how long a cancelled call waits for the kill, which then goes on without it.
+	cancelPatience = 500 * time.Millisecond
+)
+
+// execution is one exec in a container.
+type execution struct {
+	d           *daemon
+	id          string
+	containerID string
+}
+
+// Exec runs a command in a container and returns its exit code. A command that has exited by the
+// deadline is no timeout, even if Docker says so only afterwards.
+func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams) (int, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return 0, err
+	}
+	created, err := ask(d, "exec_create", func() (container.ExecCreateResponse, error) {
+		return d.api.ContainerExecCreate(ctx, ref.ID, container.ExecOptions{
+			Cmd:          command,
+			Tty:          streams.TTY,
+			AttachStdin:  streams.Stdin != nil,
+			AttachStdout: true, // Docker tells of the exit by ending the output
+			AttachStderr: streams.Stderr != nil,
+			DetachKeys:   detachKeys,
+		})
+	})
+	if err != nil {
+		return 0, err
+	}
+	e := execution{d: d, id: created.ID, containerID: ref.ID}
+	conn, err := askOrUndo(ctx, d, "exec_start",
+		func(ctx context.Context) (types.HijackedResponse, error) {
+			return d.api.ContainerExecAttach(ctx, e.id, container.ExecAttachOptions{Tty: streams.TTY})
+		},
+		func(late types.HijackedResponse) {
+			defer late.Close()
+			e.kill(ctx)
+		})
+	if err != nil {
+		return 0, err
+	}
+
+	head := &headWriter{Writer: orDiscard(streams.Stdout)}
+	streams.Stdout = head
+	s := &session{
+		conn: conn, streams: streams, containerID: ref.ID, raw: streams.TTY,
+		// On a terminal, Docker would answer the end of stdin by dropping the output.
+		keepStdin: streams.TTY,
+		pid:       e.runningPID,
+		resize: func(ctx context.Context, size container.ResizeOptions) error {
+			return tell(d, "exec_resize", func() error { return d.api.ContainerExecResize(ctx, e.id, size) })
+		},
+	}
+	s.start(ctx)
+	defer s.close()
+	result, err := e.await(ctx, s)
+	if err != nil {
+		return 0, err
+	}
+	if result.Pid == 0 {
+		// Docker writes its reason in place of the output.
+		return 0, fmt.Errorf("the command did not start: %s", strings.TrimSpace(string(head.first)))
+	}
+	return result.ExitCode, nil
+}
+
+// await returns once the command has ended and its output is delivered. Otherwise it kills the command.
+func (e execution) await(ctx context.Context, s *session) (container.ExecInspect, error) {
+	var err error
+	select {
+	case <-s.copied:
+		if err = s.copyErr; err == nil {
+			var result container.ExecInspect
+			if result, err = e.inspectUntil(ctx, func(state container.ExecInspect) bool { return !state.Running }); err == nil {
+				return result, nil
+			}
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+
+	timedOut := errors.Is(err, context.DeadlineExceeded)
+	patience := time.After(cancelPatience)
+	if timedOut {
+		patience = time.After(drainPatience)
+	}
+	found := make(chan *container.ExecInspect, 1)
+	go func() { found <- e.kill(ctx) }()
+	select {
+	case exited := <-found:
+		if exited != nil && timedOut {
+			select {
+			case <-s.copied:
+				return *exited, s.copyErr
+			case <-patience:
+			}
+		}
+	case <-patience:
+	}
+	return container.ExecInspect{}, err
+}
+
+// kill kills the command and its children, for which Docker has no request. If the command had
+// exited by itself, it returns how.
+func (e execution) kill(ctx context.Context) *container.ExecInspect {
+	ctx, cancel := cleanupContext(ctx)
+	defer cancel()
+	// Docker answers our start request before it starts the process.
+	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || state.ExitCode != 0 })
+	if err == nil && !state.Running {
+		return &state
+	}
+	if err == nil {
+		err = proctree.Kill(state.Pid, e.containerID)
+	}
+	if errclass.NotFound.Ignore(err) != nil {
+		logrus.WithError(err).WithField("container", e.containerID).Warn("An abandoned exec may still be running")
+	}
+	return nil
+}
+
+func (e execution) runningPID(ctx context.Context) (int, error) {
+	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || !state.Running })
+	if !state.Running {
+		return 0, err
+	}
+	return state.Pid, err
+}
+
+// inspectUntil nearly always asks once. It asks again only in the moments when Docker's record lags.
+func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecInspect) bool) (container.ExecInspect, error) {
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+		state, err := ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
+		if err != nil || ready(state) {
+			return state, err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return state, ctx.Err()
+		}
+	}
+}
+
+// headWriter keeps the start of what passes through it.
+type headWriter struct {
+	io.Writer
+	first []byte
+}
+
+func (w *headWriter) Write(p []byte) (int, error) {
+	const keep = 1024
+	w.first = append(w.first, p[:min(len(p), keep-len(w.first))]...)
+	return w.Writer.Write(p)
+}

@@ -1,0 +1,107 @@
+package docker
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/docker/docker/api/types/container"
+	"golang.org/x/sys/unix"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+// privilegedFlagFails is true on a nested node with Docker 20.10, whose flag asks for every
+// capability that the kernel knows, even one that the node does not hold.
+func (d *daemon) privilegedFlagFails() bool {
+	if d.has(apiBoundedPrivileges) {
+		return false
+	}
+	for capability := uintptr(0); ; capability++ {
+		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, capability, 0, 0, 0)
+		if err != nil || held == 0 {
+			return err == nil
+		}
+	}
+}
+
+// spellOutPrivileges replaces the privileged flag by all that it stands for. It returns mounts with those that this adds.
+func spellOutPrivileges(host *container.HostConfig, c *backend.Container, mounts []*runtimeapi.Mount, stage *stage) ([]*runtimeapi.Mount, error) {
+	host.Privileged = false
+	host.MaskedPaths, host.ReadonlyPaths = []string{}, []string{}
+	if c.Security.Seccomp.Type == runtimeapi.SecurityProfile_RuntimeDefault {
+		host.SecurityOpt = append(host.SecurityOpt, "seccomp=unconfined")
+	}
+	if c.Security.AppArmor.Type == runtimeapi.SecurityProfile_RuntimeDefault {
+		host.SecurityOpt = append(host.SecurityOpt, "apparmor=unconfined")
+	}
+	host.DeviceCgroupRules = []string{"a *:* rwm"}
+	devices, err := oci.HostDevices()
+	if err != nil {
+		return nil, fmt.Errorf("privileged: list the node's devices: %w", err)
+	}
+	for _, device := range devices {
+		host.Devices = append(host.Devices, container.DeviceMapping{PathOnHost: device.Path, PathInContainer: device.Path, CgroupPermissions: "rwm"})
+	}
+
+	sysfs, err := stage.addSysfs(c.Pod.Namespaces.Net)
+	if err != nil {
+		return nil, fmt.Errorf("privileged: mount a writable /sys: %w", err)
+	}
+	for _, writable := range []*runtimeapi.Mount{
+		{HostPath: sysfs, ContainerPath: "/sys"},
+		{HostPath: "/sys/fs/cgroup", ContainerPath: "/sys/fs/cgroup"},
+	} {
+		if !slices.ContainsFunc(mounts, func(m *runtimeapi.Mount) bool {
+			return filepath.Clean(m.GetContainerPath()) == writable.GetContainerPath()
+		}) {
+			mounts = append(slices.Clip(mounts), writable)
+		}
+	}
+	return mounts, nil
+}
+
+// addSysfs mounts a sysfs that shows the interfaces of a network namespace, or with "" the node's.
+func (s *stage) addSysfs(netNS string) (string, error) {
+	target, err := s.makeMountPoint("/sys")
+	if err != nil {
+		return "", err
+	}
+	mount := func() error {
+		return unix.Mount("sysfs", target, "sysfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+	}
+	if netNS == "" {
+		return target, mount()
+	}
+	done := make(chan error)
+	go func() { done <- inNetwork(netNS, mount) }()
+	return target, <-done
+}
+
+// inNetwork needs a goroutine of its own: a thread that cannot return stays locked, and ends with it.
+func inNetwork(netNS string, work func() error) error {
+	runtime.LockOSThread()
+	home, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	pod, err := os.Open(netNS)
+	if err != nil {
+		return err
+	}
+	defer pod.Close()
+	if err = unix.Setns(int(pod.Fd()), unix.CLONE_NEWNET); err == nil {
+		err = work()
+	}
+	if stuck := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); stuck != nil {
+		return errors.Join(err, stuck)
+	}
+	runtime.UnlockOSThread()
+	return err
+}

@@ -1,0 +1,81 @@
+package docker
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/crilog"
+)
+
+const recordFile = "docker.json"
+
+// record is what we keep of a workload container beside Docker's own state. It is stored state:
+// fields may be added, never changed.
+type record struct {
+	// DataRoot leads to the spool while the daemon is away.
+	DataRoot string `json:"dataRoot"`
+	// CgroupParent is a path, or with Systemd a slice's name.
+	CgroupParent string `json:"cgroupParent"`
+	Systemd      bool   `json:"systemd,omitempty"`
+	// CgroupFiles are the limits that the Engine API cannot express, by file name.
+	CgroupFiles map[string]string `json:"cgroupFiles,omitempty"`
+}
+
+// loadRecord returns the zero record for a pause container, and for a record that is lost.
+func loadRecord(ref backend.Ref) record {
+	var r record
+	if ref.Dir == "" {
+		return r
+	}
+	data, err := os.ReadFile(filepath.Join(ref.Dir, recordFile))
+	if err != nil || json.Unmarshal(data, &r) != nil {
+		return record{}
+	}
+	return r
+}
+
+// save does not sync: a power cut ends the container too.
+func (r record) save(ref backend.Ref) error {
+	data, err := json.Marshal(r)
+	file := filepath.Join(ref.Dir, recordFile)
+	if err == nil {
+		err = os.WriteFile(file+".new", data, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(file+".new", file)
+	}
+	if err != nil {
+		return fmt.Errorf("save the container's record: %w", err)
+	}
+	return nil
+}
+
+// cgroupPath returns where Docker puts the container, or "" if that is not known.
+func (r record) cgroupPath(id string) string {
+	if r.CgroupParent == "" || id == "" {
+		return ""
+	}
+	if !r.Systemd {
+		return path.Join(r.CgroupParent, id)
+	}
+	parent, err := cgroup.ExpandSlice(r.CgroupParent)
+	if err != nil {
+		return ""
+	}
+	return path.Join(parent, "docker-"+id+".scope")
+}
+
+// Spool says where Docker's json-file driver writes the container's output.
+func (b *Backend) Spool(ref backend.Ref) crilog.Source {
+	root := defaultDataRoot
+	if d := b.current.Load(); d != nil {
+		root = d.info.DockerRootDir
+	}
+	return crilog.Source{JSONFile: filepath.Join(cmp.Or(loadRecord(ref).DataRoot, root), "containers", ref.ID, ref.ID+"-json.log")}
+}

@@ -1,0 +1,212 @@
+package docker
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/api/types/network"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// The conventions of dockershim and cri-dockerd. Agents tell pause containers apart by them. After
+// a switch back, they let kubelet see and remove what we left, where it would run each pod twice.
+const (
+	labelType     = "io.kubernetes.docker.type"
+	labelLogPath  = "io.kubernetes.container.logpath"
+	typePause     = "podsandbox"
+	typeContainer = "container"
+	pauseName     = "POD"
+)
+
+const (
+	annotationShimGroup = "io.containerd.runc.v2.group"
+	annotationType      = "io.kubernetes.cri.container-type"
+	annotationSandboxID = "io.kubernetes.cri.sandbox-id"
+
+	// spoolFiles is above one, because rotating a single file discards what is unread.
+	spoolFiles = 4
+)
+
+// processRequest translates what pause and workload containers have in common. It sets every field
+// that the image or the daemon's defaults would otherwise fill.
+func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*container.CreateRequest, error) {
+	if userns := namespaceOptions(p.Pod).GetUsernsOptions(); userns != nil && userns.GetMode() != runtimeapi.NamespaceMode_NODE {
+		return nil, unsupported("namespace_options.userns_options", "Docker cannot give a pod a user namespace")
+	}
+	if _, known := d.facts.Handler(p.Pod.Handler); !known {
+		return nil, errclass.Invalid.Errorf("runtime_handler: Docker has no runtime %q; add it to runtimes in daemon.json", p.Pod.Handler)
+	}
+	if len(p.Args) == 0 || p.Args[0] == "" {
+		return nil, errclass.Invalid.Errorf("command: neither the request nor the image names a program")
+	}
+	for _, variable := range p.Env {
+		if !utf8.ValidString(variable) {
+			name, _, _ := strings.Cut(variable, "=")
+			return nil, unsupported("envs", fmt.Sprintf("the value of %q is not UTF-8, which Docker's API cannot carry", name))
+		}
+	}
+	resources, err := engineResources(p.Resources)
+	if err != nil {
+		return nil, err
+	}
+	resources.CgroupParent = d.cgroupParent(p.Pod)
+
+	labels := map[string]string{}
+	maps.Copy(labels, p.Labels)
+	labels[labelType] = kind
+	request := &container.CreateRequest{
+		Config: &container.Config{
+			Image: p.Image.ID,
+			// With an entrypoint, Docker adds neither the image's own nor its CMD.
+			Entrypoint:  p.Args,
+			Env:         slices.Clone(p.Env),
+			WorkingDir:  path.Join("/", p.WorkingDir),
+			Labels:      labels,
+			Healthcheck: &container.HealthConfig{Test: []string{"NONE"}},
+		},
+		HostConfig: &container.HostConfig{
+			Resources:     resources,
+			OomScoreAdj:   int(p.Resources.GetOomScoreAdj()),
+			Runtime:       p.Pod.Handler,
+			Init:          new(false),
+			RestartPolicy: container.RestartPolicy{Name: container.RestartPolicyDisabled},
+			UsernsMode:    "host",
+			CgroupnsMode:  container.CgroupnsModeHost,
+		},
+	}
+	if cgroup.Unified() {
+		request.HostConfig.CgroupnsMode = container.CgroupnsModePrivate
+	}
+	if namespaceOptions(p.Pod).GetNetwork() == runtimeapi.NamespaceMode_NODE {
+		request.HostConfig.UTSMode = "host"
+	}
+	if d.has(apiAnnotations) {
+		request.HostConfig.Annotations = d.annotations(p.Pod, kind)
+	}
+	return request, nil
+}
+
+// annotations passes on none of the pod's own: runc and the shim take orders from annotations.
+func (d *daemon) annotations(pod *backend.Pod, kind string) map[string]string {
+	switch {
+	case d.onHost(pod.Handler):
+		return map[string]string{annotationShimGroup: pod.Key}
+	case kind == typePause:
+		return map[string]string{annotationType: "sandbox"}
+	}
+	return map[string]string{annotationType: "container", annotationSandboxID: pod.PauseID}
+}
+
+func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.CreateRequest, error) {
+	request, err := b.processRequest(d, &pause.Process, typePause)
+	if err != nil {
+		return nil, err
+	}
+	config, host := request.Config, request.HostConfig
+	config.Labels[backend.LabelContainerName] = pauseName
+	setUser(request, pause.User)
+	host.LogConfig = container.LogConfig{Type: "none"}
+	err = d.confine(host, &pause.Security, &runtimeapi.LinuxContainerSecurityContext{
+		ReadonlyRootfs: true,
+		NoNewPrivs:     true,
+		SelinuxOptions: pause.Pod.Config.GetLinux().GetSecurityContext().GetSelinuxOptions(),
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	sysctls := pause.Pod.Config.GetLinux().GetSysctls()
+	if cmp.Or(sysctls["kernel.hostname"], sysctls["kernel/hostname"]) != "" {
+		return nil, errclass.Unsupported.Errorf("linux.sysctls: kernel.hostname would not reach the containers on Docker; set hostname")
+	}
+	if !d.onHost(pause.Pod.Handler) {
+		host.Sysctls = sysctls
+	}
+	namespaces := namespaceOptions(pause.Pod)
+	if namespaces.GetNetwork() == runtimeapi.NamespaceMode_NODE {
+		host.NetworkMode = network.NetworkHost
+	} else {
+		// The container still gets a network namespace, and Docker does no work on it.
+		host.NetworkMode, config.NetworkDisabled = network.NetworkNone, true
+		// Containers cannot share a UTS namespace, but each copies these from the pause container.
+		config.Hostname = pause.Pod.Hostname
+		config.Domainname = cmp.Or(sysctls["kernel.domainname"], sysctls["kernel/domainname"])
+	}
+	host.IpcMode = container.IPCModeShareable
+	if namespaces.GetIpc() == runtimeapi.NamespaceMode_NODE {
+		host.IpcMode = container.IPCModeHost
+	}
+	if namespaces.GetPid() == runtimeapi.NamespaceMode_NODE {
+		host.PidMode = "host"
+	}
+	return request, nil
+}
+
+// containerRequest translates all but mounts and devices, which touch the host.
+func (b *Backend) containerRequest(d *daemon, c *backend.Container) (*container.CreateRequest, error) {
+	request, err := b.processRequest(d, &c.Process, typeContainer)
+	if err != nil {
+		return nil, err
+	}
+	config, host := request.Config, request.HostConfig
+	config.Tty, config.OpenStdin, config.StdinOnce = c.Config.GetTty(), c.Config.GetStdin(), c.Config.GetStdinOnce()
+	if c.StopSignal != 0 {
+		config.StopSignal = strconv.Itoa(int(c.StopSignal))
+	}
+	if dir, file := c.Pod.Config.GetLogDirectory(), c.Config.GetLogPath(); dir != "" && file != "" {
+		config.Labels[labelLogPath] = filepath.Join(dir, file)
+	}
+	setUser(request, c.User)
+	if b.isDefaultUser(c) {
+		config.User = ""
+	}
+	if err := d.confine(host, &c.Security, c.Config.GetLinux().GetSecurityContext()); err != nil {
+		return nil, err
+	}
+	host.LogConfig = container.LogConfig{Type: "json-file", Config: map[string]string{
+		"max-size": strconv.FormatInt(max(b.options.SpoolBytes/spoolFiles, 1), 10),
+		"max-file": strconv.Itoa(spoolFiles),
+		"compress": "false",
+		"mode":     string(container.LogModeBlocking),
+		// Each of these would be copied into every record.
+		"tag": "", "labels": "", "labels-regex": "", "env": "", "env-regex": "",
+	}}
+
+	pause := "container:" + c.Pod.PauseID
+	host.NetworkMode, host.IpcMode = container.NetworkMode(pause), container.IpcMode(pause)
+	if namespaceOptions(c.Pod).GetIpc() == runtimeapi.NamespaceMode_NODE {
+		host.IpcMode = container.IPCModeHost
+	}
+	switch c.PIDMode {
+	case runtimeapi.NamespaceMode_NODE:
+		host.PidMode = "host"
+	case runtimeapi.NamespaceMode_POD, runtimeapi.NamespaceMode_TARGET:
+		host.PidMode = container.PidMode("container:" + c.JoinID)
+	case runtimeapi.NamespaceMode_CONTAINER:
+	}
+	return request, nil
+}
+
+// cgroupParent is always explicit, so that we know a container's cgroup before it starts.
+func (d *daemon) cgroupParent(pod *backend.Pod) string {
+	if d.info.CgroupDriver == backend.Systemd {
+		return cmp.Or(pod.CgroupParent, "system.slice")
+	}
+	return path.Join("/", cmp.Or(pod.CgroupParent, "docker"))
+}
+
+func namespaceOptions(pod *backend.Pod) *runtimeapi.NamespaceOption {
+	return pod.Config.GetLinux().GetSecurityContext().GetNamespaceOptions()
+}

@@ -1,0 +1,142 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Start starts a created container.
+func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return backend.State{}, err
+	}
+	known := b.containers.get(ref.ID)
+	watch := b.oom.watch(loadRecord(ref), ref.ID)
+	known.oom.Swap(watch).stop()
+	known.ownStart.Store(true)
+	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
+	if err != nil {
+		known.ownStart.Store(false)
+		if errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+ref.ID) {
+			// It is something that the container joins that is missing.
+			err = errclass.WrongState.Wrap(err)
+		}
+		return backend.State{}, err
+	}
+	watch.started()
+
+	state, err := b.state(ctx, d, ref)
+	if err != nil || state.Phase != backend.Running {
+		return state, err
+	}
+	if err := known.limitOnce(ref, state.PID); err != nil {
+		// It must not run on without its limits.
+		undo, cancel := cleanupContext(ctx)
+		defer cancel()
+		return backend.State{}, errors.Join(err, b.Signal(undo, ref, syscall.SIGKILL))
+	}
+	return state, nil
+}
+
+// Inspect returns the container's true state.
+func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return backend.State{}, err
+	}
+	state, err := b.state(ctx, d, ref)
+	if known := b.containers.peek(ref.ID); known != nil && state.Phase == backend.Running {
+		if err := known.limitOnce(ref, state.PID); err != nil {
+			logrus.WithError(err).WithField("container", ref.ID).Warn("A running container lacks some of its limits")
+		}
+	}
+	return state, err
+}
+
+func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backend.State, error) {
+	// Taken before the request, so that a removal meanwhile forgets it for good.
+	known := b.containers.get(ref.ID)
+	inspected, err := d.inspect(ctx, ref.ID)
+	if err != nil {
+		if errors.Is(err, errclass.NotFound) {
+			b.containers.forget(ref.ID)
+		}
+		return backend.State{}, err
+	}
+	state := translateState(inspected.State)
+	known.imageID.Store(&inspected.Image)
+	known.hostPID.Store(0)
+	if state.Phase == backend.Running && d.onHost(inspected.HostConfig.Runtime) {
+		known.hostPID.Store(int64(state.PID))
+	}
+	if state.Phase == backend.Exited && known.oom.Load().settle(state.ExitCode == exitKilled && !known.killed.Load()) {
+		state.OOMKilled = true
+	}
+	if dir := known.layerDir.Load(); dir != nil {
+		state.LayerDir = *dir
+	} else if inspected.Config.Labels[labelType] != typePause {
+		if dir := d.layerDir(ctx, inspected); dir != "" {
+			state.LayerDir = dir
+			known.layerDir.Store(&dir)
+		}
+	}
+	return state, nil
+}
+
+func (d *daemon) inspect(ctx context.Context, id string) (*container.InspectResponse, error) {
+	inspected, err := ask(d, "container_inspect", func() (container.InspectResponse, error) { return d.api.ContainerInspect(ctx, id) })
+	if err != nil {
+		return nil, err
+	}
+	if inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil {
+		return nil, fmt.Errorf("the daemon's description of container %s is incomplete", id)
+	}
+	return &inspected, nil
+}
+
+func translateState(s *container.State) backend.State {
+	state := backend.State{StartedAt: parseTime(s.StartedAt), Message: s.Error}
+	switch {
+	case s.Running:
+		state.Phase, state.PID = backend.Running, s.Pid
+	case !state.StartedAt.IsZero() || s.Dead:
+		state.Phase, state.FinishedAt = backend.Exited, parseTime(s.FinishedAt)
+		state.ExitCode, state.OOMKilled = int32(s.ExitCode), s.OOMKilled
+		if !state.FinishedAt.IsZero() && state.FinishedAt.Before(state.StartedAt) {
+			// Docker 20.10 notes the start late, when a quick process has already ended.
+			state.StartedAt = state.FinishedAt
+		}
+	}
+	return state
+}
+
+// parseTime returns the zero time for Docker's "never", which is in the year 1.
+func parseTime(text string) time.Time {
+	parsed, err := time.Parse(time.RFC3339Nano, text)
+	if err != nil || parsed.Unix() <= 0 {
+		return time.Time{}
+	}
+	return parsed
+}
+
+// Describe returns what docker inspect shows.
+func (b *Backend) Describe(ctx context.Context, ref backend.Ref) ([]byte, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	return ask(d, "container_inspect", func() ([]byte, error) {
+		_, raw, err := d.api.ContainerInspectWithRaw(ctx, ref.ID, false)
+		return raw, err
+	})
+}

@@ -1,0 +1,132 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// killPatience is how long SIGKILL may take before Docker is asked: only it can thaw a paused container.
+const killPatience = time.Second
+
+// Signal signals the main process. Where it can, it does so itself: Docker would first sync two
+// files and start runc. The shim kills what the process leaves behind either way.
+func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Signal) error {
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	if known := b.containers.peek(ref.ID); known != nil {
+		if signal == syscall.SIGKILL {
+			known.killed.Store(true)
+		}
+		if signalDirectly(ctx, int(known.hostPID.Load()), ref.ID, signal) {
+			return nil
+		}
+	}
+	err = tell(d, "container_kill", func() error { return d.api.ContainerKill(ctx, ref.ID, strconv.Itoa(int(signal))) })
+	if errors.Is(err, errclass.NotFound) || says(err, "is not running") {
+		return nil
+	}
+	return err
+}
+
+func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Signal) bool {
+	main, err := openProcess(pid, id)
+	if err != nil {
+		return false
+	}
+	defer main.close()
+	if main.signal(signal) != nil {
+		return false
+	}
+	if signal != syscall.SIGKILL {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	defer cancel()
+	return main.wait(ctx)
+}
+
+// Release frees what we hold for an ended container. Docker has already freed its own part.
+func (b *Backend) Release(_ context.Context, ref backend.Ref) error {
+	if known := b.containers.peek(ref.ID); known != nil {
+		known.oom.Load().stop()
+	}
+	removeUnusedCgroup(loadRecord(ref), ref.ID)
+	return unstage(ref)
+}
+
+// Remove kills and removes a container in any state.
+func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	ids := []string{ref.ID}
+	if ref.ID == "" {
+		if ids, err = b.findByKey(ctx, ref.Key); err != nil {
+			return err
+		}
+	}
+	for _, id := range ids {
+		if err := d.remove(ctx, id); err != nil {
+			return err
+		}
+		known := b.containers.peek(id)
+		b.containers.forget(id)
+		if known != nil && known.imageID.Load() != nil {
+			b.finishRemoval(ctx, d, *known.imageID.Load())
+		}
+	}
+	return b.Release(ctx, ref)
+}
+
+func (b *Backend) findByKey(ctx context.Context, key string) ([]string, error) {
+	filter := b.ours()
+	filter.Add("label", backend.LabelKey+"="+key)
+	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: filter})
+	ids := make([]string, len(summaries))
+	for i, summary := range summaries {
+		ids[i] = summary.ID
+	}
+	return ids, err
+}
+
+// remove also removes the anonymous volumes that the image's VOLUME lines made.
+func (d *daemon) remove(ctx context.Context, id string) error {
+	err := tell(d, "container_remove", func() error {
+		err := d.api.ContainerRemove(ctx, id, container.RemoveOptions{Force: true, RemoveVolumes: true})
+		if !says(err, "already in progress") {
+			return err
+		}
+		removed, failed := d.api.ContainerWait(ctx, id, container.WaitConditionRemoved)
+		select {
+		case result := <-removed:
+			if result.Error != nil {
+				return errors.New(result.Error.Message)
+			}
+			return nil
+		case err := <-failed:
+			return err
+		}
+	})
+	return errclass.NotFound.Ignore(err)
+}
+
+// discard removes a container that nobody waits for. If it fails, the core finds it by its labels.
+func (d *daemon) discard(ctx context.Context, id string) {
+	ctx, cancel := cleanupContext(ctx)
+	defer cancel()
+	if err := d.remove(ctx, id); err != nil {
+		logrus.WithError(err).WithField("container", id).Warn("An unused container was not removed")
+	}
+}

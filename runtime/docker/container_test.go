@@ -1,0 +1,164 @@
+package docker
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/api/types/mount"
+	"github.com/docker/docker/api/types/system"
+	"github.com/moby/sys/user"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+func testContainer(t *testing.T) *backend.Container {
+	t.Helper()
+	return &backend.Container{
+		Process: backend.Process{
+			Ref:       backend.Ref{Key: strings.Repeat("c", 64), Dir: t.TempDir()},
+			Pod:       &backend.Pod{Key: strings.Repeat("d", 64), PauseID: "pause", Config: &runtimeapi.PodSandboxConfig{}},
+			Image:     &backend.Image{ID: "sha256:1"},
+			Args:      []string{"true"},
+			User:      &runtimeapi.LinuxContainerUser{SupplementalGroups: []int64{0}},
+			Resources: &runtimeapi.LinuxContainerResources{},
+		},
+		Config:  &runtimeapi.ContainerConfig{},
+		PIDMode: runtimeapi.NamespaceMode_CONTAINER,
+	}
+}
+
+func TestWhatDockerCannotDoIsRefusedByName(t *testing.T) {
+	withMount := func(m *runtimeapi.Mount) func(*backend.Container) {
+		return func(c *backend.Container) { c.Mounts = []*runtimeapi.Mount{m} }
+	}
+	for field, ask := range map[string]func(*backend.Container){
+		"envs":                     func(c *backend.Container) { c.Env = []string{"KEY=secret\xff"} },
+		"add_ambient_capabilities": func(c *backend.Container) { c.Security.Ambient = []string{"CAP_NET_RAW"} },
+		"memory_limit_in_bytes":    func(c *backend.Container) { c.Resources.MemoryLimitInBytes = 4 << 20 },
+		"userns_options": func(c *backend.Container) {
+			c.Pod.Config.Linux = &runtimeapi.LinuxPodSandboxConfig{SecurityContext: &runtimeapi.LinuxSandboxSecurityContext{
+				NamespaceOptions: &runtimeapi.NamespaceOption{UsernsOptions: &runtimeapi.UserNamespace{Mode: runtimeapi.NamespaceMode_POD}},
+			}}
+		},
+		"selinux_options": func(c *backend.Container) {
+			c.Security.ProcessLabel = "u:r:spc_t:s0"
+			c.Config.Linux = &runtimeapi.LinuxContainerConfig{SecurityContext: &runtimeapi.LinuxContainerSecurityContext{
+				SelinuxOptions: &runtimeapi.SELinuxOption{Type: "spc_t"},
+			}}
+		},
+		"uidMappings":         withMount(&runtimeapi.Mount{HostPath: "/", UidMappings: []*runtimeapi.IDMapping{{Length: 1}}}),
+		"recursive_read_only": withMount(&runtimeapi.Mount{HostPath: "/", Readonly: true, RecursiveReadOnly: true}),
+		"mount_options":       withMount(&runtimeapi.Mount{HostPath: "/", MountOptions: []string{"size=1m"}}),
+		"Docker 28":           withMount(&runtimeapi.Mount{Image: &runtimeapi.ImageSpec{Image: "sha256:2"}}),
+	} {
+		t.Run(field, func(t *testing.T) {
+			b, _ := connectFake(t, "1.41")
+			c := testContainer(t)
+			ask(c)
+			_, err := b.Create(t.Context(), c)
+			require.ErrorIs(t, err, errclass.Unsupported)
+			require.ErrorContains(t, err, field)
+			assert.NotContains(t, err.Error(), "secret")
+		})
+	}
+}
+
+func TestNamesSuitDockerAndKeepTheirParts(t *testing.T) {
+	pod := &runtimeapi.PodSandboxMetadata{Name: "web_0/é", Namespace: "kube-system", Uid: "1.2"}
+	assert.Equal(t, "k8s_side-car_web-0--_kube-system_1.2_3", containerName("side car", pod, 3))
+}
+
+func TestBindPropagation(t *testing.T) {
+	d := &daemon{version: "1.44", info: system.Info{DockerRootDir: "/var/lib/docker"}}
+	for source, want := range map[string]mount.Propagation{
+		"/srv":                    mount.PropagationRPrivate,
+		"/var/lib/kubelet":        mount.PropagationRPrivate,
+		"/":                       "",
+		"/var/lib":                "",
+		"/var/lib/docker/volumes": "",
+		"/var/lib/docker-backup":  "",
+	} {
+		assert.Equal(t, want, d.bindMount(&runtimeapi.Mount{HostPath: source}).BindOptions.Propagation, source)
+	}
+}
+
+func TestSELinuxLabelIsSpeltOut(t *testing.T) {
+	d := &daemon{info: system.Info{SecurityOptions: []string{"name=selinux"}}}
+	options, err := d.selinuxOptions("system_u:system_r:container_t:s0:c1,c2", nil)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"label=user:system_u", "label=role:system_r", "label=type:container_t", "label=level:s0:c1,c2"}, options)
+}
+
+func TestDefaultSeccompHoldsOnAnUnconfinedDaemon(t *testing.T) {
+	d := &daemon{info: system.Info{SecurityOptions: []string{"name=seccomp,profile=unconfined"}}}
+	options, err := d.seccompOptions(backend.Profile{Type: runtimeapi.SecurityProfile_RuntimeDefault})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"seccomp=builtin"}, options)
+}
+
+func TestUserIsLeftToDockerOnlyWhereItWouldChooseTheSame(t *testing.T) {
+	b, c := new(Backend), testContainer(t)
+	assert.False(t, b.isDefaultUser(c), "the image's accounts are unknown")
+	b.images.edit(c.Image.ID, func(entry *imageEntry) { entry.root = &user.ExecUser{Sgids: []int{10}} })
+	assert.False(t, b.isDefaultUser(c), "Docker would add group 10")
+	c.User.SupplementalGroups = []int64{0, 10}
+	assert.True(t, b.isDefaultUser(c))
+	c.Image.Config.User = "nobody"
+	assert.False(t, b.isDefaultUser(c), "Docker would use the image's user")
+}
+
+func TestSwapIsOffUnlessAskedFor(t *testing.T) {
+	resources, err := engineResources(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 64 << 20})
+	require.NoError(t, err)
+	assert.EqualValues(t, 64<<20, resources.MemorySwap)
+}
+
+func TestCgroupKeysCannotLeaveTheCgroup(t *testing.T) {
+	for _, key := range []string{"../memory.max", "memory.max/..", "..", "memory"} {
+		_, err := cgroupFiles(&runtimeapi.LinuxContainerResources{Unified: map[string]string{key: "1"}})
+		assert.ErrorIs(t, err, errclass.Invalid, key)
+	}
+}
+
+func TestCgroupPathUnderEachDriver(t *testing.T) {
+	assert.Equal(t, "/kubepods/pod1/id", record{CgroupParent: "/kubepods/pod1"}.cgroupPath("id"))
+	assert.Equal(t, "/kubepods.slice/kubepods-pod1.slice/docker-id.scope", record{CgroupParent: "kubepods-pod1.slice", Systemd: true}.cgroupPath("id"))
+	assert.Empty(t, record{CgroupParent: "/kubepods/pod1"}.cgroupPath(""))
+}
+
+func TestStateHasNoTimeThatHasNotCome(t *testing.T) {
+	const never = "0001-01-01T00:00:00Z"
+	failed := translateState(&container.State{StartedAt: never, FinishedAt: never, ExitCode: 128, Error: "no such file"})
+	assert.Equal(t, backend.State{Phase: backend.Created, Message: "no such file"}, failed)
+
+	quick := translateState(&container.State{StartedAt: "2026-01-01T00:00:02Z", FinishedAt: "2026-01-01T00:00:01Z", ExitCode: 3})
+	assert.Equal(t, backend.Exited, quick.Phase)
+	assert.False(t, quick.FinishedAt.Before(quick.StartedAt))
+}
+
+func TestLedgerGivesEachKillToOneExit(t *testing.T) {
+	pod := t.TempDir()
+	count := func(dir string, kills int) {
+		require.NoError(t, os.MkdirAll(filepath.Join(pod, dir), 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(pod, dir, "memory.events"), fmt.Appendf(nil, "oom 9\noom_kill %d\noom_group_kill 7\n", kills), 0o600))
+	}
+	var ledger oomLedger
+	count("", 2)
+	first, second, third := ledger.open(pod), ledger.open(pod), ledger.open(pod)
+
+	count("", 3)
+	count("second", 1)
+	assert.False(t, first.close(), "two kills are old, and one is a living sibling's")
+	require.NoError(t, os.RemoveAll(filepath.Join(pod, "second")))
+	assert.True(t, second.close())
+	assert.False(t, third.close(), "the kill is already claimed")
+	assert.Empty(t, ledger.accounts)
+}

@@ -1,0 +1,130 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/docker/docker/api/types"
+	"github.com/docker/docker/api/types/system"
+	"github.com/docker/docker/api/types/versions"
+	"github.com/docker/docker/client"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// The first API version with each feature.
+const (
+	apiOldest            = "1.41"
+	apiBoundedPrivileges = "1.42"
+	apiAnnotations       = "1.43"
+	apiRecursiveReadOnly = "1.44"
+	apiImageMounts       = "1.48"
+)
+
+// daemon is one connection, and what was learnt when it was made. It never changes.
+type daemon struct {
+	api       *client.Client
+	transport *http.Transport
+	observe   backend.Observer
+	info      system.Info
+	// version is the API version in use.
+	version string
+	facts   *backend.Facts
+	// snapshotter is nil unless the daemon keeps its images in containerd, and says where that is.
+	snapshotter *snapshotter
+}
+
+// Connect replaces any earlier connection and describes the daemon.
+func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
+	d, err := b.newDaemon()
+	if err != nil {
+		return nil, err
+	}
+	if err := d.handshake(ctx); err != nil {
+		return nil, errors.Join(err, d.close())
+	}
+	_ = b.current.Swap(d).close()
+	return d.facts, nil
+}
+
+// newDaemon builds a new client, because a client negotiates its version only once.
+func (b *Backend) newDaemon() (*daemon, error) {
+	transport := &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", b.socket)
+		},
+		DisableCompression:  true,
+		MaxIdleConnsPerHost: 16,
+		IdleConnTimeout:     time.Minute,
+	}
+	api, err := client.NewClientWithOpts(
+		client.WithHost("unix://"+b.socket),
+		client.WithHTTPClient(&http.Client{Transport: transport, CheckRedirect: client.CheckRedirect}),
+		client.WithUserAgent("criserver"),
+	)
+	if err != nil {
+		return nil, errclass.Invalid.Errorf("the Docker endpoint %s: %w", b.socket, err)
+	}
+	return &daemon{api: api, transport: transport, observe: b.options.Observe}, nil
+}
+
+func (d *daemon) handshake(ctx context.Context) error {
+	ping, err := d.ping(ctx)
+	if err != nil {
+		return err
+	}
+	if versions.LessThan(ping.APIVersion, apiOldest) {
+		return errclass.Unavailable.Errorf("the daemon offers API version %q, and %s (Docker 20.10) is the oldest that works", ping.APIVersion, apiOldest)
+	}
+	d.api.NegotiateAPIVersionPing(ping)
+	d.version = d.api.ClientVersion()
+	if d.info, err = ask(d, "info", func() (system.Info, error) { return d.api.Info(ctx) }); err != nil {
+		return errclass.Unavailable.Wrap(fmt.Errorf("describe the daemon with API version %s: %w", d.version, err))
+	}
+	if d.securityOption("rootless") != "" {
+		return errclass.Unavailable.Errorf("the daemon is rootless, and pods need one that runs as root")
+	}
+	if driver := d.info.CgroupDriver; driver != backend.Cgroupfs && driver != backend.Systemd {
+		return errclass.Unavailable.Errorf("the daemon's cgroup driver is %q, and pods need cgroupfs or systemd", driver)
+	}
+	if d.snapshotter, err = newSnapshotter(d); err != nil {
+		return err
+	}
+	d.facts = d.describe(d.imageDir(ctx))
+	return nil
+}
+
+// Ping checks that the daemon answers.
+func (b *Backend) Ping(ctx context.Context) error {
+	d, err := b.daemon()
+	if err == nil {
+		_, err = d.ping(ctx)
+	}
+	return err
+}
+
+func (d *daemon) ping(ctx context.Context) (types.Ping, error) {
+	ping, err := ask(d, "ping", func() (types.Ping, error) { return d.api.Ping(ctx) })
+	return ping, errclass.Unavailable.Wrap(err)
+}
+
+// close leaves calls that are under way to finish.
+func (d *daemon) close() error {
+	if d == nil {
+		return nil
+	}
+	d.transport.CloseIdleConnections()
+	if d.snapshotter != nil {
+		return d.snapshotter.conn.Close()
+	}
+	return nil
+}
+
+func (d *daemon) has(apiVersion string) bool {
+	return versions.GreaterThanOrEqualTo(d.version, apiVersion)
+}

@@ -1,0 +1,100 @@
+package docker
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/api/types/events"
+	"github.com/docker/docker/api/types/filters"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Watch reports our containers that may have started, exited or gone.
+func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan error, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	filter := b.ours()
+	filter.Add("type", string(events.ContainerEventType))
+	for _, action := range []events.Action{events.ActionStart, events.ActionDie, events.ActionDestroy} {
+		filter.Add("event", string(action))
+	}
+	// The daemon answers before it subscribes. Asking for a replay from now closes that gap.
+	now := time.Now()
+	since := fmt.Sprintf("%d.%09d", now.Unix(), now.Nanosecond())
+	messages, failed := d.api.Events(ctx, events.ListOptions{Since: since, Filters: filter})
+
+	ended := make(chan error, 1)
+	go func() {
+		for {
+			select {
+			case message := <-messages:
+				// Start has already told the core of a start of our own.
+				if message.Action != events.ActionStart || !b.containers.takeOwnStart(message.Actor.ID) {
+					changed(message.Actor.ID)
+				}
+			case err := <-failed:
+				ended <- errclass.Unavailable.Errorf("the daemon's event stream ended: %w", err)
+				return
+			}
+		}
+	}()
+	return ended, nil
+}
+
+// List returns every container that carries our owner label.
+func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
+	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: b.ours()})
+	if err != nil {
+		return nil, err
+	}
+	listed := make([]backend.Listed, len(summaries))
+	for i, summary := range summaries {
+		listed[i] = backend.Listed{ID: summary.ID, Phase: backend.Exited, Labels: summary.Labels, CreatedAt: time.Unix(summary.Created, 0)}
+		switch summary.State {
+		case container.StateCreated:
+			listed[i].Phase = backend.Created
+		case container.StateRunning, container.StatePaused, container.StateRestarting:
+			listed[i].Phase = backend.Running
+		}
+	}
+	return listed, nil
+}
+
+// Strangers names the running pod containers of cri-dockerd, or of another criserver.
+func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
+	summaries, err := b.list(ctx, container.ListOptions{Filters: filters.NewArgs(filters.Arg("label", labelType))})
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, summary := range summaries {
+		if summary.Labels[backend.LabelOwner] == b.options.Owner {
+			continue
+		}
+		name := summary.ID
+		if len(summary.Names) > 0 {
+			name = strings.TrimPrefix(summary.Names[0], "/")
+		}
+		names = append(names, name)
+	}
+	return names, nil
+}
+
+func (b *Backend) list(ctx context.Context, options container.ListOptions) ([]container.Summary, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	return ask(d, "container_list", func() ([]container.Summary, error) { return d.api.ContainerList(ctx, options) })
+}
+
+func (b *Backend) ours() filters.Args {
+	return filters.NewArgs(filters.Arg("label", backend.LabelOwner+"="+b.options.Owner))
+}

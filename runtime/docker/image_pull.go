@@ -1,0 +1,111 @@
+package docker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/distribution/reference"
+	"github.com/docker/docker/api/types/image"
+	"github.com/docker/docker/api/types/registry"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Pull has Docker fetch an image. Ending ctx stops the download.
+func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	named, err := reference.ParseDockerRef(pull.Reference)
+	if err != nil {
+		return nil, errclass.Invalid.Errorf("image %q: %w", pull.Reference, err)
+	}
+	auth, err := encodeCredentials(reference.Domain(named), pull.Credentials)
+	if err != nil {
+		return nil, err
+	}
+	progress := pull.Progress
+	if progress == nil {
+		progress = func(bool) {}
+	}
+	progress(true)
+	err = tell(d, "image_pull", func() error {
+		messages, err := d.api.ImagePull(ctx, named.String(), image.PullOptions{RegistryAuth: auth})
+		if err != nil {
+			return err
+		}
+		defer messages.Close()
+		return followPull(messages, progress)
+	})
+	if err != nil {
+		return nil, err
+	}
+	progress(false)
+	return b.Image(ctx, named.String())
+}
+
+func encodeCredentials(host string, credentials backend.Credentials) (string, error) {
+	if credentials == (backend.Credentials{}) {
+		return "", nil
+	}
+	return registry.EncodeAuthConfig(registry.AuthConfig{
+		ServerAddress: host,
+		Username:      credentials.Username,
+		Password:      credentials.Password,
+		IdentityToken: credentials.IdentityToken,
+		RegistryToken: credentials.RegistryToken,
+	})
+}
+
+// pullStep is where one layer is.
+type pullStep struct {
+	status string
+	bytes  int64
+}
+
+// waitsOnRegistry is false for a layer that waits its turn: that depends on other downloads.
+func (s pullStep) waitsOnRegistry() bool {
+	return s.status == "Pulling fs layer" || s.status == "Downloading" || strings.HasPrefix(s.status, "Retrying")
+}
+
+// followPull reads Docker's progress messages to their end. With the containerd image store, Docker
+// repeats a stalled layer's message ten times a second, so only a change counts as progress.
+func followPull(messages io.Reader, progress func(waiting bool)) error {
+	layers := map[string]pullStep{}
+	decoder := json.NewDecoder(messages)
+	for {
+		var message struct {
+			ID, Status, Error string
+			ErrorDetail       struct{ Message string }
+			ProgressDetail    struct{ Current int64 }
+		}
+		switch err := decoder.Decode(&message); {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return fmt.Errorf("read the pull's progress: %w", err)
+		case message.ErrorDetail.Message != "":
+			return errors.New(message.ErrorDetail.Message)
+		case message.Error != "":
+			return errors.New(message.Error)
+		}
+		if message.ID != "" && !strings.HasPrefix(message.Status, "Pulling from") {
+			step := pullStep{message.Status, message.ProgressDetail.Current}
+			if layers[message.ID] == step {
+				continue
+			}
+			layers[message.ID] = step
+		}
+		waiting := len(layers) == 0
+		for _, step := range layers {
+			waiting = waiting || step.waitsOnRegistry()
+		}
+		progress(waiting)
+	}
+}

@@ -1,0 +1,149 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/distribution/reference"
+	"github.com/docker/docker/api/types/image"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Image finds an image.
+func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	found, err := b.inspectImage(ctx, d, name)
+	if err == nil && b.images.hides(found) {
+		return nil, errclass.NotFound.Errorf("image %s was removed", name)
+	}
+	return found, err
+}
+
+func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*backend.Image, error) {
+	inspected, err := ask(d, "image_inspect", func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) })
+	if err != nil {
+		return nil, err
+	}
+	if inspected.ID == "" {
+		return nil, fmt.Errorf("the daemon's description of image %s has no ID", name)
+	}
+	// kubelet takes a size of zero for an error, and an image without layers has one.
+	found := &backend.Image{ID: inspected.ID, Size: uint64(max(inspected.Size, 1))}
+	found.RepoTags, found.RepoDigests = qualifyNames(inspected.RepoTags, inspected.RepoDigests)
+	if inspected.Config != nil {
+		found.Config = inspected.Config.ImageConfig
+	}
+	b.images.edit(found.ID, func(entry *imageEntry) { entry.inspected = found })
+	return found, nil
+}
+
+// Images lists every image once. It inspects only those that it has not seen before.
+func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
+	d, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	summaries, err := ask(d, "image_list", func() ([]image.Summary, error) { return d.api.ImageList(ctx, image.ListOptions{}) })
+	if err != nil {
+		return nil, err
+	}
+	var images []*backend.Image
+	listed := map[string]bool{}
+	for _, summary := range summaries {
+		if listed[summary.ID] {
+			continue
+		}
+		listed[summary.ID] = true
+		inspected := b.images.get(summary.ID).inspected
+		if inspected == nil {
+			if inspected, err = b.inspectImage(ctx, d, summary.ID); errors.Is(err, errclass.NotFound) {
+				continue
+			} else if err != nil {
+				return nil, err
+			}
+		}
+		current := *inspected
+		current.RepoTags, current.RepoDigests = qualifyNames(summary.RepoTags, summary.RepoDigests)
+		if !b.images.hides(&current) {
+			images = append(images, &current)
+		}
+	}
+	b.images.forget(func(id string) bool { return !listed[id] })
+	return images, nil
+}
+
+// qualifyNames sorts names by their form, since Docker lists some digests as tags, and drops its "<none>".
+func qualifyNames(lists ...[]string) (tags, digests []string) {
+	for _, name := range slices.Concat(lists...) {
+		named, err := reference.ParseNormalizedNamed(name)
+		if err != nil {
+			continue
+		}
+		switch form := named.(type) {
+		case reference.Digested:
+			digests = append(digests, named.Name()+"@"+form.Digest().String())
+		case reference.Tagged:
+			tags = append(tags, named.String())
+		}
+	}
+	slices.Sort(tags)
+	slices.Sort(digests)
+	return slices.Compact(tags), slices.Compact(digests)
+}
+
+// RemoveImage removes an image with all its names. Docker keeps one that a running container uses:
+// that loses its names and is hidden now, and goes with the last such container.
+func (b *Backend) RemoveImage(ctx context.Context, id string) error {
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	if err = d.removeImage(ctx, id, true); !errors.Is(err, errclass.WrongState) {
+		if err == nil {
+			b.images.forget(func(other string) bool { return other == id })
+		}
+		return err
+	}
+	inUse, err := b.inspectImage(ctx, d, id)
+	if err != nil {
+		return errclass.NotFound.Ignore(err)
+	}
+	for _, name := range slices.Concat(inUse.RepoTags, inUse.RepoDigests) {
+		if err := d.removeImage(ctx, name, true); err != nil {
+			return err
+		}
+	}
+	b.images.edit(inUse.ID, func(entry *imageEntry) { entry.removed = true })
+	return nil
+}
+
+// finishRemoval deletes a hidden image, unless another container still uses it.
+func (b *Backend) finishRemoval(ctx context.Context, d *daemon, id string) {
+	if !b.images.get(id).removed {
+		return
+	}
+	found, err := b.inspectImage(ctx, d, id)
+	if err != nil || !b.images.hides(found) {
+		return
+	}
+	if err := d.removeImage(ctx, id, false); err != nil {
+		logrus.WithError(err).WithField("image", id).Debug("A removed image stays on disk for now")
+		return
+	}
+	b.images.forget(func(other string) bool { return other == id })
+}
+
+func (d *daemon) removeImage(ctx context.Context, name string, force bool) error {
+	_, err := ask(d, "image_remove", func() ([]image.DeleteResponse, error) {
+		return d.api.ImageRemove(ctx, name, image.RemoveOptions{Force: force, PruneChildren: true})
+	})
+	return errclass.NotFound.Ignore(err)
+}

@@ -1,0 +1,142 @@
+package docker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/docker/docker/api/types"
+	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/pkg/stdcopy"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+// detachKeys replaces Docker's Ctrl-P Ctrl-Q, which cannot be turned off and would hold back each Ctrl-P.
+const detachKeys = "ctrl-^,ctrl-_,ctrl-^,ctrl-],ctrl-_,ctrl-@,ctrl-],ctrl-^,ctrl-@,ctrl-_,ctrl-],ctrl-@"
+
+// writePatience is how long an ended session waits for a write to its caller's stream to return.
+const writePatience = 250 * time.Millisecond
+
+// session carries the streams of one exec or attach.
+type session struct {
+	conn        types.HijackedResponse
+	streams     backend.Streams
+	containerID string
+	// raw is set where the process has a terminal, whose output is one stream without frames.
+	raw bool
+	// keepStdin stops the end of stdin from being passed on.
+	keepStdin bool
+	// pid returns the process's host PID, or 0 if it has ended.
+	pid    func(context.Context) (int, error)
+	resize func(context.Context, container.ResizeOptions) error
+
+	buffer *outputBuffer
+	cancel context.CancelFunc
+	// copied is closed when output has ended, with copyErr as the result.
+	copied  chan struct{}
+	copyErr error
+}
+
+// start begins copying. The session outlives ctx, until close.
+func (s *session) start(ctx context.Context) {
+	ctx, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	s.buffer = newOutputBuffer(func() { go s.watchExit(ctx) })
+	s.copied = make(chan struct{})
+	go s.receive()
+	go s.deliver()
+	if s.streams.Stdin != nil {
+		go s.send()
+	}
+	if s.streams.Resize != nil {
+		go s.followSize(ctx)
+	}
+}
+
+func (s *session) close() {
+	s.cancel()
+	s.conn.Close()
+	s.buffer.abort()
+	select {
+	case <-s.copied:
+	case <-time.After(writePatience):
+	}
+}
+
+func (s *session) receive() {
+	_, err := io.Copy(s.buffer, struct{ io.Reader }{s.conn.Reader})
+	if errors.Is(err, syscall.ECONNRESET) {
+		// Docker closed with some of our stdin unread. All of its output came first.
+		err = nil
+	}
+	s.buffer.finish(cmp.Or(classify(err), io.EOF))
+}
+
+func (s *session) deliver() {
+	defer close(s.copied)
+	stdout, stderr := orDiscard(s.streams.Stdout), orDiscard(s.streams.Stderr)
+	var err error
+	if s.raw {
+		_, err = io.Copy(stdout, s.buffer)
+	} else {
+		_, err = stdcopy.StdCopy(stdout, stderr, s.buffer)
+	}
+	if err != nil {
+		s.copyErr = fmt.Errorf("copy output: %w", err)
+	}
+}
+
+func orDiscard(w io.Writer) io.Writer {
+	if w == nil {
+		return io.Discard
+	}
+	return w
+}
+
+// send ends without a word when the process stops reading, as a pipe's writer would.
+func (s *session) send() {
+	_, _ = io.Copy(s.conn.Conn, s.streams.Stdin)
+	if !s.keepStdin {
+		_ = s.conn.CloseWrite()
+	}
+}
+
+func (s *session) followSize(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case size, open := <-s.streams.Resize:
+			if !open {
+				return
+			}
+			if !s.raw || size.Width == 0 || size.Height == 0 {
+				continue
+			}
+			if err := s.resize(ctx, container.ResizeOptions{Width: uint(size.Width), Height: uint(size.Height)}); err != nil {
+				logrus.WithError(err).WithField("container", s.containerID).Debug("The terminal was not resized")
+			}
+		}
+	}
+}
+
+// watchExit runs only for a slow reader, so that a quick command costs no further request.
+func (s *session) watchExit(ctx context.Context) {
+	pid, err := s.pid(ctx)
+	if err == nil && pid != 0 {
+		var running *process
+		if running, err = openProcess(pid, s.containerID); err == nil {
+			defer running.close()
+			running.wait(ctx)
+		}
+	}
+	if err == nil || errors.Is(err, os.ErrProcessDone) {
+		s.buffer.processEnded()
+	}
+}
