@@ -1,0 +1,236 @@
+// Package image is CRI's ImageService over a backend's image store.
+package image
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"google.golang.org/grpc"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/batch"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/link"
+)
+
+// Options configure the service.
+type Options struct {
+	Store backend.ImageStore
+	Link  *link.Link
+	// PauseImage is pinned, and is pulled with the login in CredentialsFile, if that is set.
+	PauseImage      string
+	CredentialsFile string
+	// StallTimeout is how long a pull may wait on a silent registry. Zero means for ever.
+	StallTimeout time.Duration
+	// LayerTotals returns, from memory, what the containers' writable layers use. It may be nil.
+	LayerTotals func() (bytes, inodes uint64)
+	// ObservePull is told of each download, however many callers shared it. It may be nil.
+	ObservePull func(time.Duration, error)
+}
+
+// Service implements runtimeapi.ImageServiceServer. Its errors carry a class from package errclass.
+type Service struct {
+	runtimeapi.UnimplementedImageServiceServer
+
+	options Options
+	pause   name
+	pulls   pulls
+	usage   usage
+}
+
+// New returns a service. It does not need the daemon.
+func New(options Options) (*Service, error) {
+	pause, err := parseName(options.PauseImage)
+	if err != nil {
+		return nil, fmt.Errorf("--pod-infra-container-image: %w", err)
+	}
+	if options.LayerTotals == nil {
+		options.LayerTotals = func() (uint64, uint64) { return 0, 0 }
+	}
+	if options.ObservePull == nil {
+		options.ObservePull = func(time.Duration, error) {}
+	}
+	return &Service{options: options, pause: pause}, nil
+}
+
+// Resolve finds an image by a reference in any spelling, its ID, or a prefix of its ID.
+func (s *Service) Resolve(ctx context.Context, text string) (*backend.Image, error) {
+	wanted, err := parseName(text)
+	if err != nil {
+		return nil, err
+	}
+	return s.find(ctx, wanted)
+}
+
+func (s *Service) find(ctx context.Context, wanted name) (image *backend.Image, err error) {
+	for _, spelling := range []string{wanted.reference, wanted.id} {
+		if spelling == "" {
+			continue
+		}
+		err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
+			image, err = s.options.Store.Image(ctx, spelling)
+			return err
+		})
+		if err == nil || errclass.NotFound.Ignore(err) != nil {
+			return image, err
+		}
+	}
+	return nil, errclass.NotFound.Errorf("image %q is not on this node", wanted.text)
+}
+
+// findSpec returns nil for an absent image.
+func (s *Service) findSpec(ctx context.Context, spec *runtimeapi.ImageSpec) (*backend.Image, error) {
+	wanted, err := parseName(spec.GetImage())
+	if err != nil {
+		return nil, err
+	}
+	if err := s.checkHandler(spec.GetRuntimeHandler()); err != nil {
+		return nil, err
+	}
+	image, err := s.find(ctx, wanted)
+	return image, errclass.NotFound.Ignore(err)
+}
+
+func (s *Service) checkHandler(handler string) error {
+	if handler == "" {
+		return nil
+	}
+	// Without the daemon, its handlers may not be known yet.
+	if err := s.options.Link.Err(); err != nil {
+		return err
+	}
+	if _, known := s.options.Link.Facts().Handler(handler); !known {
+		return errclass.Invalid.Errorf("runtime_handler %q is not configured on this node", handler)
+	}
+	return nil
+}
+
+// ListImages lists every image, or the one that the filter names.
+func (s *Service) ListImages(ctx context.Context, request *runtimeapi.ListImagesRequest) (*runtimeapi.ListImagesResponse, error) {
+	images, err := s.list(ctx, request.GetFilter())
+	if err != nil {
+		return nil, err
+	}
+	return &runtimeapi.ListImagesResponse{Images: images}, nil
+}
+
+// StreamImages is ListImages in batches.
+func (s *Service) StreamImages(request *runtimeapi.StreamImagesRequest, stream grpc.ServerStreamingServer[runtimeapi.StreamImagesResponse]) error {
+	images, err := s.list(stream.Context(), request.GetFilter())
+	if err != nil {
+		return err
+	}
+	return batch.Send(images, func(images []*runtimeapi.Image) error {
+		return stream.Send(&runtimeapi.StreamImagesResponse{Images: images})
+	})
+}
+
+func (s *Service) list(ctx context.Context, filter *runtimeapi.ImageFilter) ([]*runtimeapi.Image, error) {
+	if filter.GetImage().GetImage() != "" {
+		image, err := s.findSpec(ctx, filter.GetImage())
+		if image == nil {
+			return nil, err
+		}
+		return []*runtimeapi.Image{s.describe(image)}, nil
+	}
+	if err := s.checkHandler(filter.GetImage().GetRuntimeHandler()); err != nil {
+		return nil, err
+	}
+	stored, err := s.listStore(ctx)
+	if err != nil {
+		return nil, err
+	}
+	images := make([]*runtimeapi.Image, len(stored))
+	for i, image := range stored {
+		images[i] = s.describe(image)
+	}
+	return images, nil
+}
+
+func (s *Service) listStore(ctx context.Context) (images []*backend.Image, err error) {
+	started := time.Now()
+	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
+		images, err = s.options.Store.Images(ctx)
+		return err
+	})
+	if err == nil {
+		s.usage.listed(images, started)
+	}
+	return images, err
+}
+
+// ImageStatus describes an image. An absent one gives an empty answer.
+func (s *Service) ImageStatus(ctx context.Context, request *runtimeapi.ImageStatusRequest) (*runtimeapi.ImageStatusResponse, error) {
+	image, err := s.findSpec(ctx, request.GetImage())
+	if err != nil {
+		return nil, err
+	}
+	response := &runtimeapi.ImageStatusResponse{}
+	if image == nil {
+		return response, nil
+	}
+	response.Image = s.describe(image)
+	if request.GetVerbose() {
+		// This is where containerd and CRI-O put the configuration, so templates for crictl carry over.
+		var info struct {
+			ImageSpec struct {
+				Config ocispec.ImageConfig `json:"config"`
+			} `json:"imageSpec"`
+		}
+		info.ImageSpec.Config = image.Config
+		encoded, err := json.Marshal(info)
+		if err != nil {
+			return nil, err
+		}
+		response.Info = map[string]string{"info": string(encoded)}
+	}
+	return response, nil
+}
+
+// RemoveImage removes an image with all its names. An absent one is no error.
+func (s *Service) RemoveImage(ctx context.Context, request *runtimeapi.RemoveImageRequest) (*runtimeapi.RemoveImageResponse, error) {
+	image, err := s.findSpec(ctx, request.GetImage())
+	if err != nil {
+		return nil, err
+	}
+	if image != nil {
+		err := s.options.Link.Guard(ctx, func(ctx context.Context) error { return s.options.Store.RemoveImage(ctx, image.ID) })
+		if errclass.NotFound.Ignore(err) != nil {
+			return nil, err
+		}
+		s.usage.set(image.ID, 0)
+	}
+	return &runtimeapi.RemoveImageResponse{}, nil
+}
+
+func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
+	described := &runtimeapi.Image{
+		Id:          image.ID,
+		RepoTags:    image.RepoTags,
+		RepoDigests: image.RepoDigests,
+		Size:        image.Size,
+		Spec:        &runtimeapi.ImageSpec{Image: image.ID},
+		Pinned:      s.isPause(image),
+	}
+	user, _, _ := strings.Cut(image.Config.User, ":")
+	if uid, err := strconv.ParseInt(user, 10, 64); err == nil {
+		described.Uid = &runtimeapi.Int64Value{Value: uid}
+	} else {
+		described.Username = user
+	}
+	return described
+}
+
+func (s *Service) isPause(image *backend.Image) bool {
+	if s.pause.reference == "" {
+		return strings.HasPrefix(strings.TrimPrefix(image.ID, idPrefix), strings.TrimPrefix(s.pause.id, idPrefix))
+	}
+	return slices.Contains(image.RepoTags, s.pause.reference) || slices.Contains(image.RepoDigests, s.pause.reference)
+}

@@ -1,0 +1,212 @@
+// Package network gives a pod its namespaces, its CNI attachment and its hosts and resolv.conf files.
+package network
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/version"
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+const (
+	defaultTimeout = 2 * time.Minute
+	// Polling sees what a directory watch misses: link targets, plugin binaries and a directory not made yet.
+	reloadInterval = time.Second
+	// Each STATUS runs every plugin, so a healthy network is asked less often.
+	statusInterval       = 10 * time.Second
+	failedStatusInterval = time.Second
+	statusTimeout        = 20 * time.Second
+)
+
+// Options configure CNI.
+type Options struct {
+	// BinDirs are searched for plugins, in order.
+	BinDirs  []string
+	ConfDir  string
+	CacheDir string
+	// Timeout bounds one ADD, DEL or GC of the whole chain. Zero means two minutes.
+	Timeout time.Duration
+	// Observe may be nil.
+	Observe backend.Observer
+	// Owner tells this server's attachments from those of another criserver with the same CacheDir.
+	Owner string
+}
+
+// CNI attaches pods to the node's network.
+type CNI struct {
+	options Options
+	plugins *libcni.CNIConfig
+	gate    gate
+
+	reloading sync.Mutex
+	current   atomic.Pointer[loaded]
+	verdict   atomic.Pointer[verdict]
+	changed   chan struct{}
+}
+
+// loaded is one reading of the configuration. It has a list or an error.
+type loaded struct {
+	file string
+	list *libcni.NetworkConfigList
+	err  error
+}
+
+// verdict is what the plugins of one configuration answered to STATUS.
+type verdict struct {
+	of  *loaded
+	err error
+}
+
+// NewCNI loads the configuration once. Ready reports any fault in it.
+func NewCNI(options Options) *CNI {
+	if options.Timeout <= 0 {
+		options.Timeout = defaultTimeout
+	}
+	if options.Observe == nil {
+		options.Observe = func(string, time.Duration, error) {}
+	}
+	c := &CNI{
+		options: options,
+		plugins: libcni.NewCNIConfigWithCacheDir(options.BinDirs, options.CacheDir, &pluginRunner{}),
+		changed: make(chan struct{}, 1),
+	}
+	c.current.Store(c.load())
+	return c
+}
+
+// Run follows the configuration and the plugins' STATUS until ctx ends.
+func (c *CNI) Run(ctx context.Context) {
+	var polling sync.WaitGroup
+	defer polling.Wait()
+	polling.Go(func() { c.pollStatus(ctx) })
+
+	ticker := time.NewTicker(reloadInterval)
+	defer ticker.Stop()
+	var logged string
+	for {
+		current := c.reload()
+		news, level := "the pod network is ready, from "+current.file, logrus.InfoLevel
+		if err := c.Ready(); err != nil {
+			news, level = "the pod network is not ready: "+err.Error(), logrus.WarnLevel
+		}
+		if news != logged {
+			logrus.StandardLogger().Log(level, news)
+			logged = news
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+	}
+}
+
+// Ready says, from memory, why a pod could not be attached now.
+func (c *CNI) Ready() error {
+	current := c.current.Load()
+	if current.err != nil || !hasStatusAndGC(current.list) {
+		return current.err
+	}
+	if last := c.verdict.Load(); last != nil && last.of == current {
+		return last.err
+	}
+	return fmt.Errorf("the CNI plugins of %s have not answered STATUS yet", current.file)
+}
+
+func (c *CNI) load() *loaded {
+	file, list, err := readConfig(c.options.ConfDir)
+	if err != nil {
+		return &loaded{file: file, err: err}
+	}
+	for _, plugin := range list.Plugins {
+		_, err := findPlugin(plugin.Network.Type, c.options.BinDirs)
+		if ipam := plugin.Network.IPAM.Type; err == nil && needsIPAMBinary(plugin) {
+			_, err = findPlugin(ipam, c.options.BinDirs)
+		}
+		if err != nil {
+			return &loaded{file: file, err: fmt.Errorf("%s: %w", file, err)}
+		}
+	}
+	return &loaded{file: file, list: list}
+}
+
+// reload keeps the earlier reading, and so its verdict, while the configuration is the same.
+func (c *CNI) reload() *loaded {
+	c.reloading.Lock()
+	defer c.reloading.Unlock()
+	previous, next := c.current.Load(), c.load()
+	if previous.err == nil && next.err == nil && previous.file == next.file && bytes.Equal(previous.list.Bytes, next.list.Bytes) {
+		return previous
+	}
+	c.current.Store(next)
+	select {
+	case c.changed <- struct{}{}:
+	default:
+	}
+	return next
+}
+
+func (c *CNI) pollStatus(ctx context.Context) {
+	for {
+		var again <-chan time.Time
+		if current := c.current.Load(); current.err == nil && hasStatusAndGC(current.list) {
+			err := c.status(ctx, current.file, current.list)
+			if ctx.Err() != nil {
+				return
+			}
+			c.verdict.Store(&verdict{of: current, err: err})
+			again = time.After(statusInterval)
+			if err != nil {
+				again = time.After(failedStatusInterval)
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.changed:
+		case <-again:
+		}
+	}
+}
+
+func (c *CNI) status(ctx context.Context, file string, list *libcni.NetworkConfigList) error {
+	err := c.invoke(ctx, "status", min(statusTimeout, c.options.Timeout), func(ctx context.Context) error {
+		return c.plugins.GetStatusNetworkList(ctx, list)
+	})
+	if err != nil {
+		return fmt.Errorf("a CNI plugin of %s fails STATUS: %w", file, err)
+	}
+	return nil
+}
+
+// invoke runs one operation of a chain under its time limit, and reports it to the observer.
+func (c *CNI) invoke(ctx context.Context, operation string, limit time.Duration, work func(context.Context) error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer in %s: %w", limit, context.DeadlineExceeded))
+	defer cancel()
+	start := time.Now()
+	err := work(ctx)
+	if !errors.Is(err, errPreempted) {
+		c.options.Observe(operation, time.Since(start), err)
+	}
+	return err
+}
+
+func hasStatusAndGC(list *libcni.NetworkConfigList) bool {
+	has, err := version.GreaterThanOrEqualTo(list.CNIVersion, "1.1.0")
+	return has && err == nil
+}
+
+// needsIPAMBinary holds for the reference IPAM plugins. A vendor's IPAM type may be built into its main plugin.
+func needsIPAMBinary(plugin *libcni.PluginConfig) bool {
+	return slices.Contains([]string{"host-local", "dhcp", "static"}, plugin.Network.IPAM.Type)
+}

@@ -1,0 +1,116 @@
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/types"
+)
+
+const (
+	// gcGrace is the longest that a GC holds up an ADD or DEL before it is killed.
+	gcGrace = 500 * time.Millisecond
+	gcRetry = 100 * time.Millisecond
+)
+
+var errPreempted = errors.New("pods are being attached or detached")
+
+// GC frees what the network holds for pods that are gone. It sends DEL for our stale entries in
+// libcni's cache, and then GC to plugins of CNI 1.1. livePodIDs is called while no Add runs, and
+// must name every pod that may be attached. Another runtime's cached attachments count as live.
+//
+// GC waits for a moment with no ADD or DEL, and gives way to the next, until Options.Timeout.
+func (c *CNI) GC(ctx context.Context, livePodIDs func() []string) error {
+	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
+	defer cancel()
+	for {
+		err := c.gate.alone(ctx, func(ctx context.Context) error { return c.collect(ctx, livePodIDs()) })
+		if !errors.Is(err, errPreempted) {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("CNI GC did not run, because %w: %w", errPreempted, ctx.Err())
+		case <-time.After(gcRetry):
+		}
+	}
+}
+
+func (c *CNI) collect(ctx context.Context, live []string) error {
+	current := c.reload()
+	if current.err != nil {
+		return fmt.Errorf("CNI GC did not run: %w", current.err)
+	}
+	cached, err := c.plugins.GetCachedAttachments("")
+	if err != nil {
+		return fmt.Errorf("read the CNI cache: %w", err)
+	}
+	valid := make([]types.GCAttachment, 0, len(live))
+	for _, id := range live {
+		valid = append(valid, types.GCAttachment{ContainerID: id, IfName: podInterface})
+	}
+	for _, entry := range cached {
+		attachment := types.GCAttachment{ContainerID: entry.ContainerID, IfName: entry.IfName}
+		if entry.Network == current.list.Name && !c.owns(entry) && !slices.Contains(valid, attachment) {
+			valid = append(valid, attachment)
+		}
+	}
+	err = c.invoke(ctx, "gc", c.options.Timeout, func(ctx context.Context) error {
+		return c.plugins.GCNetworkList(ctx, current.list, &libcni.GCArgs{ValidAttachments: valid})
+	})
+	if err != nil {
+		return fmt.Errorf("GC of CNI network %q: %w", current.list.Name, err)
+	}
+	return nil
+}
+
+// gate keeps GC apart from ADD and DEL, as CNI demands. Under a read-write lock, one hung ADD and a
+// waiting GC would stop every other pod. Here GC never queues, and is killed if it is in the way.
+type gate struct {
+	mu      sync.Mutex
+	entered int
+	// While a GC runs, preempt kills it and finished is open.
+	preempt  context.CancelCauseFunc
+	finished chan struct{}
+}
+
+func (g *gate) enter() (leave func()) {
+	g.mu.Lock()
+	g.entered++
+	preempt, finished := g.preempt, g.finished
+	g.mu.Unlock()
+	if finished != nil {
+		timer := time.AfterFunc(gcGrace, func() { preempt(errPreempted) })
+		<-finished
+		timer.Stop()
+	}
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.entered--
+	}
+}
+
+func (g *gate) alone(ctx context.Context, work func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	g.mu.Lock()
+	if g.entered > 0 || g.finished != nil {
+		g.mu.Unlock()
+		return errPreempted
+	}
+	g.preempt, g.finished = cancel, make(chan struct{})
+	g.mu.Unlock()
+	defer func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		close(g.finished)
+		g.preempt, g.finished = nil, nil
+	}()
+	return work(ctx)
+}

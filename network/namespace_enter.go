@@ -1,0 +1,88 @@
+package network
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"runtime"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// onSpareThread runs work on a thread that is then discarded, so work may change its namespaces.
+// It is never the main thread, which Go cannot discard and whose namespaces /proc/self shows.
+func onSpareThread(work func() error) error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		if unix.Gettid() == unix.Getpid() {
+			// While this goroutine holds the main thread, the next one cannot get it.
+			defer runtime.UnlockOSThread()
+			done <- onSpareThread(work)
+			return
+		}
+		done <- work()
+	}()
+	return <-done
+}
+
+// join moves a spare thread into pinned namespaces. No thread can join a user namespace.
+func join(paths backend.Namespaces) error {
+	for _, p := range pinsOf(paths) {
+		fd, err := unix.Open(p.path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err == nil {
+			err = unix.Setns(fd, p.flag)
+			_ = unix.Close(fd)
+		}
+		if err != nil {
+			return fmt.Errorf("enter the pod's %s namespace %s: %w", p.kind, p.path, err)
+		}
+	}
+	return nil
+}
+
+// raiseLoopback does in three system calls what the loopback plugin needs two processes for.
+func raiseLoopback() error {
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("bring lo up: %w", err)
+	}
+	defer func() { _ = unix.Close(socket) }()
+	request, err := unix.NewIfreq("lo")
+	if err == nil {
+		request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
+		err = unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
+	}
+	if err != nil {
+		return fmt.Errorf("bring lo up: %w", err)
+	}
+	return nil
+}
+
+// Dial connects to a TCP port on a pod's IPv4 loopback, or else its IPv6 one. An empty netNS is the node's.
+func Dial(ctx context.Context, netNS string, port int32) (net.Conn, error) {
+	if !isPort(port) {
+		return nil, errclass.Invalid.Errorf("port %d is not from 1 to 65535", port)
+	}
+	var conn net.Conn
+	err := onSpareThread(func() error {
+		if err := join(backend.Namespaces{Net: netNS}); err != nil {
+			return err
+		}
+		// With one literal address, the dialer makes its socket on this thread.
+		var dialer net.Dialer
+		var v4, v6 error
+		if conn, v4 = dialer.DialContext(ctx, "tcp4", "127.0.0.1:"+strconv.Itoa(int(port))); v4 == nil {
+			return nil
+		}
+		if conn, v6 = dialer.DialContext(ctx, "tcp6", "[::1]:"+strconv.Itoa(int(port))); v6 == nil {
+			return nil
+		}
+		return fmt.Errorf("nothing in the pod answers on port %d: %w; %w", port, v4, v6)
+	})
+	return conn, err
+}

@@ -1,0 +1,190 @@
+package streaming
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/sirupsen/logrus"
+	"k8s.io/cri-streaming/pkg/streaming/remotecommand"
+	"k8s.io/streaming/pkg/httpstream/wsstream"
+	utilexec "k8s.io/utils/exec"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+const probeInterval = time.Second
+
+// A command is an exec or an attach. It returns the exit code.
+type command func(context.Context, backend.Streams) (int, error)
+
+// channels are the open streams of one command. Those not asked for are nil.
+type channels struct {
+	stdin, resize          io.Reader
+	stdout, stderr, status io.Writer
+	conn                   io.Closer
+}
+
+func serveCommand(client *client, request *http.Request, options remotecommand.Options, run command) {
+	var open *channels
+	var err error
+	switch {
+	case wsstream.IsWebSocketRequestWithStreamCloseProtocol(request):
+		open, err = openWebSocket(client, request, options)
+	case offersSPDYv4(request):
+		open, err = openSPDY(client, request, options)
+	default:
+		remotecommand.ServeExec(client, request, olderProtocol{run, options}, "", "", "", nil, &options, noIdleTimeout, setupTimeout, remotecommand.SupportedStreamingProtocols)
+		return
+	}
+	if err != nil {
+		logrus.WithError(err).Debug("a client did not open its streams")
+		return
+	}
+	defer func() { _ = open.conn.Close() }()
+
+	streams := backend.Streams{Stdin: open.stdin, Stdout: open.stdout, Stderr: open.stderr, TTY: options.TTY}
+	if open.resize != nil {
+		decoder := json.NewDecoder(open.resize)
+		streams.Resize = latestSizes(func() (size backend.TerminalSize, ok bool) {
+			err := decoder.Decode(&size)
+			if err != nil {
+				// An unread channel would block the whole connection.
+				_, _ = io.Copy(io.Discard, open.resize)
+			}
+			return size, err == nil
+		})
+	}
+	go probe(client, open)
+	code, err := run.call(client.ctx, streams)
+	if encoded, err := json.Marshal(statusOf(code, err)); err == nil {
+		_, _ = open.status.Write(encoded)
+	}
+}
+
+// call never reports a command that was cut short as having finished.
+func (run command) call(ctx context.Context, streams backend.Streams) (int, error) {
+	code, err := run(ctx, streams)
+	if ctx.Err() != nil {
+		return 0, context.Cause(ctx)
+	}
+	return code, err
+}
+
+// olderProtocol runs a command for the library's protocols. An attach ends as an exec with code 0 does.
+type olderProtocol struct {
+	run     command
+	options remotecommand.Options
+}
+
+func (p olderProtocol) ExecInContainer(ctx context.Context, _, _, _ string, _ []string, stdin io.Reader, stdout, stderr io.WriteCloser,
+	tty bool, resize <-chan remotecommand.TerminalSize, _ time.Duration,
+) error {
+	streams := asked(p.options, backend.Streams{Stdin: stdin, Stdout: stdout, Stderr: stderr, TTY: tty})
+	if resize != nil {
+		streams.Resize = latestSizes(func() (backend.TerminalSize, bool) {
+			size, ok := <-resize
+			return backend.TerminalSize(size), ok
+		})
+	}
+	code, err := p.run.call(ctx, streams)
+	if err == nil && code != 0 {
+		return utilexec.CodeExitError{Err: fmt.Errorf("exit code %d", code), Code: code}
+	}
+	return err
+}
+
+// asked drops the stand-ins that WebSocket has for streams that the request did not ask for.
+func asked(options remotecommand.Options, streams backend.Streams) backend.Streams {
+	if !options.Stdin {
+		streams.Stdin = nil
+	}
+	if !options.Stdout {
+		streams.Stdout = nil
+	}
+	if !options.Stderr {
+		streams.Stderr = nil
+	}
+	return streams
+}
+
+// latestSizes keeps only the newest size for a slow receiver, so that resizing never blocks the connection.
+func latestSizes(next func() (backend.TerminalSize, bool)) <-chan backend.TerminalSize {
+	sizes := make(chan backend.TerminalSize, 1)
+	go func() {
+		defer close(sizes)
+		for size, ok := next(); ok; size, ok = next() {
+			select {
+			case <-sizes:
+			default:
+			}
+			sizes <- size
+		}
+	}()
+	return sizes
+}
+
+// probe finds a client that left while the command was not reading its input. The end of the
+// connection then waits behind that input, and only a write brings it to light.
+func probe(client *client, open *channels) {
+	ticker := time.NewTicker(probeInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-client.ctx.Done():
+			return
+		case <-ticker.C:
+			if client.backedUp() {
+				open.nudge()
+			}
+		}
+	}
+}
+
+// nudge sends an empty message, on the stream where clients expect one.
+func (c *channels) nudge() {
+	for _, stream := range []io.Writer{c.stdout, c.stderr, c.status} {
+		if stream != nil {
+			_, _ = stream.Write(nil)
+			return
+		}
+	}
+}
+
+// status is the part of Kubernetes' Status object that ends a command.
+type status struct {
+	Metadata struct{} `json:"metadata"`
+	Status   string   `json:"status"`
+	Message  string   `json:"message,omitempty"`
+	Reason   string   `json:"reason,omitempty"`
+	Details  details  `json:"details,omitzero"`
+	Code     int      `json:"code,omitempty"`
+}
+
+type details struct {
+	Causes []cause `json:"causes"`
+}
+
+type cause struct {
+	Reason  string `json:"reason"`
+	Message string `json:"message"`
+}
+
+func statusOf(code int, err error) status {
+	switch {
+	case err != nil:
+		return status{Status: "Failure", Reason: "InternalError", Code: http.StatusInternalServerError, Message: err.Error()}
+	case code != 0:
+		return status{
+			Status:  "Failure",
+			Reason:  remotecommand.NonZeroExitCodeReason,
+			Message: fmt.Sprintf("command terminated with non-zero exit code: %d", code),
+			Details: details{Causes: []cause{{Reason: remotecommand.ExitCodeCauseType, Message: strconv.Itoa(code)}}},
+		}
+	}
+	return status{Status: "Success"}
+}
