@@ -1,0 +1,96 @@
+// Package check looks at a node and says what would keep pods from running on it. It changes nothing.
+package check
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"slices"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/config"
+)
+
+// Level is how much a finding matters.
+type Level string
+
+// The levels. Only Error means that pods would not run.
+const (
+	OK      Level = "ok"
+	Note    Level = "note"
+	Warning Level = "warning"
+	Error   Level = "error"
+)
+
+// Finding is one fact about the node. Every warning and error has a fix.
+type Finding struct {
+	Check   string `json:"check"`
+	Level   Level  `json:"level"`
+	Message string `json:"message"`
+	Fix     string `json:"fix,omitempty"`
+}
+
+// Daemon is the part of a backend that only reads.
+type Daemon interface {
+	Connect(ctx context.Context) (*backend.Facts, error)
+	Strangers(ctx context.Context) ([]string, error)
+	Image(ctx context.Context, name string) (*backend.Image, error)
+}
+
+// Network is the CNI configuration that pods would get.
+type Network struct {
+	File, Name string
+	Plugins    []Plugin
+}
+
+// Plugin is a CNI plugin and where it was found. Path is empty if it was not.
+type Plugin struct{ Name, Path string }
+
+// Node is what there is to look at.
+type Node struct {
+	Config *config.Config
+	Daemon Daemon
+	// Network returns what it could learn, and what is wrong.
+	Network func(context.Context) (Network, error)
+	// Files is the node's root directory.
+	Files fs.FS
+	// SavedDriver returns the cgroup driver that the server has saved, if any.
+	SavedDriver func() (string, error)
+	// KubeletDir has no link in it.
+	KubeletDir string
+}
+
+// Report is the findings, in the order that an operator should deal with them.
+type Report struct{ Findings []Finding }
+
+// Run makes every check.
+func Run(ctx context.Context, node Node) *Report {
+	r := &Report{}
+	for _, warning := range node.Config.Warnings {
+		r.add("configuration", Warning, "Remove the setting.", "%s", warning)
+	}
+	facts := r.daemon(ctx, node)
+	r.cgroups(node)
+	r.cgroupDriver(node, facts)
+	r.network(ctx, node)
+	r.forwarding(node)
+	r.propagation(node)
+	r.swap(node)
+	if facts != nil {
+		r.pauseImage(ctx, node)
+		r.strangers(ctx, node)
+		r.features(facts)
+	}
+	return r
+}
+
+// PodsCanRun reports whether no finding is an error.
+func (r *Report) PodsCanRun() bool {
+	return !slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Level == Error })
+}
+
+func (r *Report) add(check string, level Level, fix, format string, args ...any) {
+	r.Findings = append(r.Findings, Finding{Check: check, Level: level, Message: fmt.Sprintf(format, args...), Fix: fix})
+}
+
+func (r *Report) ok(check, format string, args ...any) { r.add(check, OK, "", format, args...) }

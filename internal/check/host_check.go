@@ -1,0 +1,96 @@
+package check
+
+import (
+	"context"
+	"io/fs"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+)
+
+func (r *Report) network(ctx context.Context, node Node) {
+	const check = "cni"
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	network, err := node.Network(ctx)
+	if network.File != "" {
+		r.ok(check, "network %q from %s", network.Name, network.File)
+	}
+	fix := "Install the cluster's network add-on, or put a valid configuration in " + node.Config.CNIConfDir + "."
+	for _, plugin := range network.Plugins {
+		if plugin.Path != "" {
+			r.ok(check, "plugin %s is %s", plugin.Name, plugin.Path)
+		} else {
+			fix = "Install the plugin (the standard ones are in containernetworking-plugins), or add its directory to cni-bin-dir."
+		}
+	}
+	if err != nil {
+		r.add(check, Error, fix, "only host-network pods can run: %v", err)
+	}
+}
+
+func (r *Report) forwarding(node Node) {
+	const check = "ip-forwarding"
+	const fix = "Run sysctl -w net.ipv4.ip_forward=1, and keep it in /etc/sysctl.d."
+	switch setting, err := node.read("/proc/sys/net/ipv4/ip_forward"); {
+	case err != nil:
+		r.add(check, Warning, fix, "the setting cannot be read: %v", err)
+	case strings.TrimSpace(setting) == "0":
+		r.add(check, Warning, fix, "IPv4 forwarding is off: kubeadm refuses that, and pods reach nothing beyond this node unless a plugin turns it on")
+	default:
+		r.ok(check, "IPv4 forwarding is on")
+	}
+}
+
+func (r *Report) propagation(node Node) {
+	const check = "propagation"
+	var holder *mountinfo.Info
+	for _, mount := range node.mounts() {
+		covers := strings.HasPrefix(node.KubeletDir+"/", strings.TrimSuffix(mount.Mountpoint, "/")+"/")
+		// Of two mounts on one directory, the later is on top.
+		if covers && (holder == nil || len(mount.Mountpoint) >= len(holder.Mountpoint)) {
+			holder = mount
+		}
+	}
+	switch {
+	case holder == nil:
+		r.add(check, Warning, "Mount /proc, and run this outside any chroot.", "the mount that holds %s was not found", node.KubeletDir)
+	case strings.Contains(holder.Optional, "shared:"):
+		r.ok(check, "%s is on a shared mount", node.KubeletDir)
+	default:
+		r.add(check, Warning, "Run mount --make-rshared "+holder.Mountpoint+", at every boot.",
+			"%s is not on a shared mount, so CSI drivers and other pods that propagate mounts are refused", node.KubeletDir)
+	}
+}
+
+func (r *Report) swap(node Node) {
+	const check = "swap"
+	// A kernel without swap has no such file. Its first line is a heading.
+	table, _ := node.read("/proc/swaps")
+	_, devices, _ := strings.Cut(strings.TrimSpace(table), "\n")
+	switch failSwapOn := node.kubeletConfig().FailSwapOn; {
+	case devices == "":
+		r.ok(check, "swap is off")
+	case failSwapOn != nil && !*failSwapOn:
+		r.ok(check, "swap is on, and kubelet is configured to accept it")
+	default:
+		r.add(check, Warning, "Run swapoff -a and take it out of /etc/fstab, or set failSwapOn: false for kubelet.", "swap is on, and by default kubelet then refuses to start")
+	}
+}
+
+func (n Node) read(path string) (string, error) {
+	text, err := fs.ReadFile(n.Files, strings.TrimPrefix(path, "/"))
+	return string(text), err
+}
+
+func (n Node) exists(path string) bool {
+	_, err := fs.Stat(n.Files, strings.TrimPrefix(path, "/"))
+	return err == nil
+}
+
+// mounts is empty if the table cannot be read, which its callers report as the mount that they miss.
+func (n Node) mounts() []*mountinfo.Info {
+	table, _ := n.read("/proc/self/mountinfo")
+	mounts, _ := mountinfo.GetMountsFromReader(strings.NewReader(table), nil)
+	return mounts
+}

@@ -1,0 +1,256 @@
+package config
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf16"
+
+	"github.com/spf13/pflag"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// load reads a file named config.yaml and a command line.
+func load(t *testing.T, file string, args ...string) (*Config, error) {
+	t.Helper()
+	name := filepath.Join(t.TempDir(), "config.yaml")
+	require.NoError(t, os.WriteFile(name, []byte(file), 0o600))
+	flags := pflag.NewFlagSet("criserver", pflag.ContinueOnError)
+	loader := Bind(flags)
+	if err := flags.Parse(append([]string{"--config", name}, args...)); err != nil {
+		return nil, ExplainFlagError(flags, err)
+	}
+	return loader.Load()
+}
+
+func mustLoad(t *testing.T, file string, args ...string) *Config {
+	t.Helper()
+	config, err := load(t, file, args...)
+	require.NoError(t, err)
+	return config
+}
+
+func printed(t *testing.T, config *Config) string {
+	t.Helper()
+	text, err := config.YAML()
+	require.NoError(t, err)
+	return string(text)
+}
+
+func repositoryFile(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(filepath.Join("../..", path))
+	require.NoError(t, err)
+	return string(text)
+}
+
+func TestMain(m *testing.M) {
+	if err := os.Unsetenv("DOCKER_HOST"); err != nil {
+		panic(err)
+	}
+	os.Exit(m.Run())
+}
+
+const sample = `backend: containerd
+cni-bin-dir:
+  - /one
+  - /with, comma
+cni-timeout: 90s
+create-missing-host-paths: true
+disk-usage-budget: 0.05
+docker-log-spool-size: 2097152
+runtime-handlers:
+  crun:
+    binary: /usr/bin/crun
+  kata:
+    type: io.containerd.kata.v2
+    snapshotter: devmapper
+`
+
+func TestFileIsRead(t *testing.T) {
+	config := mustLoad(t, sample)
+	assert.Equal(t, Containerd, config.Backend)
+	assert.Equal(t, []string{"/one", "/with, comma"}, config.CNIBinDirs)
+	assert.Equal(t, 90*time.Second, config.CNITimeout)
+	assert.True(t, config.CreateMissingHostPaths)
+	assert.InDelta(t, 0.05, config.DiskUsageBudget, 1e-9)
+	assert.EqualValues(t, 2<<20, config.DockerSpoolSize)
+	assert.Equal(t, map[string]Handler{
+		"crun": {Binary: "/usr/bin/crun"},
+		"kata": {Type: "io.containerd.kata.v2", Snapshotter: "devmapper"},
+	}, config.RuntimeHandlers)
+	assert.Equal(t, "/etc/cni/net.d", config.CNIConfDir, "an absent key keeps its default")
+	assert.Equal(t, []string{"docker-log-spool-size has no effect on the containerd backend"}, config.Warnings)
+}
+
+func TestFlagBeatsFileEvenAtItsDefault(t *testing.T) {
+	config := mustLoad(t, sample, "--backend=docker", "--create-missing-host-paths=false", "--cni-timeout=1m",
+		"--cni-bin-dir=/a, /b", "--cni-bin-dir=/c", "--runtime-handlers=runsc=io.containerd.runsc.v1,youki=youki,=/opt/runc.new")
+	assert.Equal(t, Docker, config.Backend)
+	assert.False(t, config.CreateMissingHostPaths)
+	assert.Equal(t, time.Minute, config.CNITimeout)
+	assert.Equal(t, []string{"/a", "/b", "/c"}, config.CNIBinDirs)
+	assert.Equal(t, map[string]Handler{
+		"runsc": {Type: "io.containerd.runsc.v1"}, "youki": {Binary: "youki"}, "": {Binary: "/opt/runc.new"},
+	}, config.RuntimeHandlers)
+}
+
+func TestFilesAsPeopleSaveThem(t *testing.T) {
+	var wide []byte
+	for _, unit := range utf16.Encode([]rune("\ufeff" + sample)) {
+		wide = append(wide, byte(unit), byte(unit>>8))
+	}
+	for name, file := range map[string]string{
+		"byte-order mark": "\ufeff" + sample,
+		"UTF-16":          string(wide),
+		"CRLF":            strings.ReplaceAll(sample, "\n", "\r\n"),
+		"trailing spaces": strings.ReplaceAll(sample, "\n", " \t\n"),
+		"quoted values":   regexp.MustCompile(`(?m): (\S+)$`).ReplaceAllString(sample, `: "$1 "`),
+		"no last newline": strings.TrimSpace(sample),
+		"document marks":  "# mine\n---\n" + sample + "---\n",
+		"other spellings": strings.NewReplacer("true", "Yes", "0.05", "5 %", "2097152", "2Mi", "90s", "1m30s").Replace(sample),
+	} {
+		t.Run(name, func(t *testing.T) { assert.Equal(t, mustLoad(t, sample), mustLoad(t, file)) })
+	}
+	for _, empty := range []string{"", "\ufeff", "# nothing\n", "---\n"} {
+		assert.Equal(t, Default(), mustLoad(t, empty), "%q", empty)
+	}
+}
+
+func TestFileErrorsNameTheLineAndTheFix(t *testing.T) {
+	for file, want := range map[string]string{
+		"pause: auto\ncni-bin-dirs: [/a]":              `config.yaml:2: unknown key "cni-bin-dirs" (nearest: cni-bin-dir)`,
+		"logLevel: debug":                              `config.yaml:1: unknown key "logLevel" (nearest: log-level)`,
+		"snapshotter: zfs":                             `(nearest: containerd-snapshotter)`,
+		"\r\n\r\nbackend: contianerd\r\n":              `config.yaml:3: backend: "contianerd" is not one of docker, containerd (nearest: containerd)`,
+		"cni-timeout: 60":                              `config.yaml:1: cni-timeout: "60" is not a time above zero with its unit`,
+		"cni-timeout:":                                 `config.yaml:1: cni-timeout: "" is not a time`,
+		"cni-bin-dir:\n- /a\n- bin":                    `config.yaml:3: cni-bin-dir: "bin" is not an absolute path`,
+		"cni-bin-dir: {a: b}":                          `config.yaml:1: cni-bin-dir: expected a list`,
+		"cni-bin-dir: []":                              `cni-bin-dir: name at least one directory`,
+		"root-directory: [/a]":                         `config.yaml:1: root-directory: expected a single value`,
+		"pause: auto\npause: always":                   `config.yaml:2: "pause" is already set on line 1`,
+		"pause: auto\n---\nbackend: docker":            `config.yaml:3: a second YAML document`,
+		"backend=docker":                               `config.yaml:1: expected "name: value" lines`,
+		"pause: auto\n  backend: docker":               `config.yaml: not valid YAML: line 2`,
+		"runtime-handlers:\n  crun:\n    bin: /a":      `config.yaml:3: runtime-handlers: crun: unknown key "bin" (nearest: binary)`,
+		"runtime-handlers:\n  a: b\n  Not_Valid: b":    `config.yaml:3: runtime-handlers: "Not_Valid" cannot be`,
+		"docker-log-spool-size: 64":                    `give at least 1Mi`,
+		"docker-log-spool-size: 64MB":                  `is not a size, such as 64Mi`,
+		"disk-usage-budget: 2":                         `such as 2%`,
+		"disk-usage-budget: NaN%":                      `such as 2%`,
+		"allow-other-cri-pods: ture":                   `(nearest: true)`,
+		"docker-endpoint: tcp://127.0.0.1:2375":        `is not a local socket`,
+		"metrics-bind-addr: 9344":                      `is not a host and port`,
+		"pod-infra-container-image: Pause:3.10":        `is not an image name`,
+		"nri-socket: /run/nri.sock":                    `NRI plugins need the containerd backend`,
+		"container-runtime-endpoint: tcp://[::1]:3735": `use unix:///absolute/path`,
+	} {
+		_, err := load(t, file)
+		assert.ErrorContains(t, err, want, "%q", file)
+	}
+}
+
+func TestOverriddenValueMustStillBeValid(t *testing.T) {
+	_, err := load(t, "pause: never", "--pause=always")
+	assert.ErrorContains(t, err, "config.yaml:1: pause:")
+}
+
+func TestNamedFileMustExist(t *testing.T) {
+	_, err := load(t, "", "--config", filepath.Join(t.TempDir(), "absent.yaml"))
+	assert.ErrorContains(t, err, "absent.yaml: no such file")
+}
+
+func TestUnknownFlagNamesTheNearest(t *testing.T) {
+	_, err := load(t, "", "--cni-config-dir=/a")
+	assert.EqualError(t, err, "unknown flag: --cni-config-dir (nearest: --cni-conf-dir)")
+}
+
+func TestDockerHostReplacesOnlyTheDefault(t *testing.T) {
+	t.Setenv("DOCKER_HOST", "unix:///from/env.sock")
+	assert.Equal(t, "unix:///from/env.sock", mustLoad(t, "").DockerEndpoint)
+	assert.Equal(t, "unix:///file.sock", mustLoad(t, "docker-endpoint: /file.sock").DockerEndpoint)
+	assert.Equal(t, "unix:///flag.sock", mustLoad(t, "", "--docker-endpoint=unix:///flag.sock").DockerEndpoint)
+
+	t.Setenv("DOCKER_HOST", "ssh://elsewhere")
+	_, err := load(t, "")
+	require.ErrorContains(t, err, `DOCKER_HOST: "ssh://elsewhere" is not a local socket`)
+	assert.Empty(t, mustLoad(t, "backend: containerd").Warnings)
+}
+
+func TestPrintedConfigurationReadsBack(t *testing.T) {
+	config := mustLoad(t, sample, "--pod-cidr=10.1.0.0/24,fd00::/64", "--streaming-bind-addr=::1", "--disk-usage-budget=7%")
+	assert.Equal(t, config, mustLoad(t, printed(t, config)))
+
+	text, err := config.JSON()
+	require.NoError(t, err)
+	assert.Equal(t, config, mustLoad(t, string(text)))
+	var values map[string]json.RawMessage
+	require.NoError(t, json.Unmarshal(text, &values))
+	assert.Len(t, values, len(Names()))
+	assert.JSONEq(t, `true`, string(values["create-missing-host-paths"]))
+	assert.JSONEq(t, `"7%"`, string(values["disk-usage-budget"]))
+}
+
+func TestCRIDockerdCommandLine(t *testing.T) {
+	config := mustLoad(t, "",
+		"--container-runtime-endpoint", "fd://", "--network-plugin=cni", "--cni-bin-dir=/opt/a,/opt/b", "--cni-conf-dir=/conf",
+		"--cni-cache-dir=/cache", "--docker-endpoint=unix:///d.sock", "--image-pull-progress-deadline=5m", "--log-level=fatal",
+		"--pod-cidr=10.244.0.0/16", "--pod-infra-container-image=example.com/pause:3.9", "--streaming-bind-addr=10.0.0.7",
+		"--cri-dockerd-root-directory=/var/lib/cri-dockerd", "--hairpin-mode", "hairpin-veth", "--ipv6-dual-stack",
+		"--network-plugin-mtu=1400", "--runtime-cgroups=/system.slice", "--runtime-request-timeout=4m")
+
+	want := Default()
+	want.Endpoint, want.DockerEndpoint, want.StreamingAddress = Inherited, "unix:///d.sock", "10.0.0.7:0"
+	want.CNIBinDirs, want.CNIConfDir, want.CNICacheDir = []string{"/opt/a", "/opt/b"}, "/conf", "/cache"
+	want.PullProgressDeadline, want.LogLevel = 5*time.Minute, "fatal"
+	want.PodCIDRs, want.PauseImage = []string{"10.244.0.0/16"}, "example.com/pause:3.9"
+	assert.Equal(t, printed(t, want), printed(t, config))
+
+	var idle []string
+	for _, warning := range config.Warnings {
+		flag, _, _ := strings.Cut(warning, " has no effect: ")
+		idle = append(idle, flag)
+	}
+	assert.Equal(t, []string{
+		"--cri-dockerd-root-directory", "--hairpin-mode", "--ipv6-dual-stack", "--network-plugin-mtu", "--runtime-cgroups", "--runtime-request-timeout",
+	}, idle)
+
+	for _, plugin := range []string{"kubenet", ""} {
+		_, err := load(t, "", "--network-plugin="+plugin)
+		assert.ErrorContains(t, err, "bridge, host-local and portmap plugins in --cni-conf-dir")
+	}
+}
+
+func TestExampleFileShowsEveryDefault(t *testing.T) {
+	example := repositoryFile(t, "packaging/config/config.yaml")
+	commented := regexp.MustCompile(`(?m)^#([a-z-]+):`)
+	var keys []string
+	for _, match := range commented.FindAllStringSubmatch(example, -1) {
+		keys = append(keys, match[1])
+	}
+	assert.Equal(t, Names(), keys)
+	assert.Equal(t, printed(t, Default()), printed(t, mustLoad(t, commented.ReplaceAllString(example, "$1:"))))
+}
+
+func TestReferenceMatchesTheFlags(t *testing.T) {
+	documented := map[string]string{}
+	for _, row := range regexp.MustCompile("(?m)^\\| `([a-z-]+)` \\| `?([^|`]*?)`? ?\\|").FindAllStringSubmatch(repositoryFile(t, "docs/configuration.md"), -1) {
+		documented[row[1]] = row[2]
+	}
+	actual := map[string]string{}
+	for _, setting := range Default().settings() {
+		actual[setting.name] = setting.value.String()
+	}
+	assert.Equal(t, actual, documented, "the settings and defaults in docs/configuration.md")
+
+	guide := repositoryFile(t, "docs/migration.md")
+	for _, idle := range idleFlags {
+		assert.Contains(t, guide, "`--"+idle.name+"`")
+	}
+}

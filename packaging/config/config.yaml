@@ -1,0 +1,49 @@
+# criserver's settings, each at its default. Copy this file to /etc/criserver/config.yaml, and
+# remove the # before those that you change. `criserver config` prints the result.
+
+# The daemon that runs the containers: docker or containerd.
+#backend: docker
+#container-runtime-endpoint: unix:///run/criserver/criserver.sock
+#root-directory: /var/lib/criserver
+#run-directory: /run/criserver
+# systemd or cgroupfs. Empty takes Docker's; on containerd, systemd where systemd runs.
+#cgroup-driver: ""
+
+# Docker only.
+#docker-endpoint: unix:///var/run/docker.sock
+#docker-log-spool-size: 64Mi
+
+# containerd only.
+#containerd-endpoint: unix:///run/containerd/containerd.sock
+#containerd-namespace: k8s.io
+#containerd-snapshotter: ""
+#containerd-hosts-dir: [/etc/containerd/certs.d]
+# For example {crun: {binary: /usr/bin/crun}, kata: {type: io.containerd.kata.v2, snapshotter: devmapper}}.
+#runtime-handlers: {}
+# NRI plugins expect /var/run/nri/nri.sock. Empty is off.
+#nri-socket: ""
+
+# Pod networks.
+#cni-bin-dir: [/opt/cni/bin, /usr/lib/cni, /usr/libexec/cni]
+#cni-conf-dir: /etc/cni/net.d
+#cni-cache-dir: /var/lib/cni/cache
+#cni-timeout: 1m
+#pod-cidr: []
+
+# Pods.
+#pod-infra-container-image: registry.k8s.io/pause:3.10
+#pause: auto
+#create-missing-host-paths: false
+#allow-other-cri-pods: false
+#cdi-spec-dirs: [/etc/cdi, /var/run/cdi]
+
+# Images.
+#image-pull-progress-deadline: 1m
+#image-credentials-file: ""
+
+# Listeners, stats and the log. The metrics address is off when empty; try 127.0.0.1:9344.
+#streaming-bind-addr: 127.0.0.1:0
+#metrics-bind-addr: ""
+#disk-usage-budget: 2%
+#log-level: info
+#log-format: text
