@@ -1,0 +1,69 @@
+package ocispec
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/containerd/containerd/v2/pkg/oci"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"tags.cncf.io/container-device-interface/pkg/cdi"
+
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// addDevices adds host devices. A directory stands for every device below it.
+func addDevices(ctx context.Context, spec *specs.Spec, devices []*runtimeapi.Device) error {
+	for _, device := range devices {
+		source, err := filepath.EvalSymlinks(device.GetHostPath())
+		if err == nil {
+			destination := cmp.Or(device.GetContainerPath(), device.GetHostPath())
+			spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(other specs.LinuxDevice) bool { return other.Path == destination })
+			err = oci.WithDevices(source, destination, cmp.Or(device.GetPermissions(), "rwm"))(ctx, nil, nil, spec)
+		}
+		if err != nil {
+			return errclass.Invalid.Errorf("devices: host_path %q: %w", device.GetHostPath(), err)
+		}
+	}
+	return nil
+}
+
+// injectCDI reads the CDI specs anew for each container that wants a device. Few do, so that costs
+// less than watching the directories, and it never sees a stale spec.
+func injectCDI(spec *specs.Spec, config *runtimeapi.ContainerConfig, dirs []string) error {
+	_, annotated, err := cdi.ParseAnnotations(config.GetAnnotations())
+	if err != nil {
+		return errclass.Invalid.Errorf("annotations: %w", err)
+	}
+	var names []string
+	for _, device := range config.GetCDIDevices() {
+		names = append(names, device.GetName())
+	}
+	for _, name := range annotated {
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	if len(dirs) == 0 {
+		dirs = cdi.DefaultSpecDirs
+	}
+	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
+	if err == nil {
+		_, err = cache.InjectDevices(spec, names...)
+		if err != nil {
+			// A broken spec file is the likely reason for an unknown device.
+			err = errors.Join(err, errors.Join(slices.Concat(slices.Collect(maps.Values(cache.GetErrors()))...)...))
+		}
+	}
+	if err != nil {
+		return errclass.Invalid.Errorf("CDI_devices, with specs from %q: %w", dirs, err)
+	}
+	return nil
+}

@@ -1,0 +1,210 @@
+package containerd
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/typeurl/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/proctree"
+)
+
+// cancelGrace is how long a cancelled exec waits to see its process killed.
+const cancelGrace = time.Second
+
+// An execution is one command in a container.
+type execution struct {
+	daemon    *connection
+	sandboxed bool
+	request   *tasksapi.ExecProcessRequest
+	streams   backend.Streams
+	fifos     []string
+	outputs   []*outputPump
+}
+
+type execResult struct {
+	code int
+	err  error
+}
+
+// Exec implements backend.Backend.
+func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams) (int, error) {
+	daemon, c, p, err := b.open(ctx, ref)
+	if err != nil {
+		return 0, err
+	}
+	if c.snapshot().exit != nil || len(p.process.Args) == 0 {
+		return 0, errclass.WrongState.Errorf("container %s has exited", c.id)
+	}
+	scratch, err := b.scratchDir()
+	if err != nil {
+		return 0, err
+	}
+	process := *p.process
+	process.Args, process.Terminal = command, false
+	if streams.TTY {
+		ocispec.UseTerminal(&process)
+	}
+	encoded, err := typeurl.MarshalAnyToProto(&process)
+	if err != nil {
+		return 0, fmt.Errorf("encode the command: %w", err)
+	}
+	e := &execution{daemon: daemon, sandboxed: p.sandboxed, streams: streams, request: &tasksapi.ExecProcessRequest{
+		ContainerID: c.id, ExecID: "exec-" + rand.Text(), Spec: encoded, Terminal: streams.TTY,
+	}}
+	result := make(chan execResult, 1)
+	go func() {
+		code, err := e.run(ctx, scratch)
+		result <- execResult{code, err}
+		e.delete(ctx)
+	}()
+	select {
+	case outcome := <-result:
+		return outcome.code, outcome.err
+	case <-ctx.Done():
+	}
+	select {
+	case <-result:
+	case <-time.After(cancelGrace):
+	}
+	return 0, ctx.Err()
+}
+
+func (e *execution) run(ctx context.Context, scratch string) (int, error) {
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	pid, err := e.start(ctx, scratch)
+	if err != nil {
+		return 0, err
+	}
+	for _, output := range e.outputs {
+		go output.run(ctx, abort)
+	}
+	reply, err := e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID()})
+	if err != nil {
+		abort(failure("wait for the command", err))
+		e.kill(ctx, pid)
+	}
+	for _, output := range e.outputs {
+		output.processEnded()
+	}
+	for _, output := range e.outputs {
+		<-output.done
+	}
+	return int(reply.GetExitStatus()), context.Cause(ctx)
+}
+
+// start is not cut short by a cancellation, or there could be a process whose PID we never learn.
+func (e *execution) start(ctx context.Context, scratch string) (int, error) {
+	// Both ends have them open by the time this returns.
+	defer func() {
+		for _, fifo := range e.fifos {
+			_ = os.Remove(fifo)
+		}
+	}()
+	if err := e.makeStreams(filepath.Join(scratch, e.request.GetExecID())); err != nil {
+		return 0, err
+	}
+	if _, err := e.daemon.tasks.Exec(ctx, e.request); err != nil {
+		return 0, failure("prepare the command", err)
+	}
+	id, execID := e.request.GetContainerID(), e.request.GetExecID()
+	starting, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(cleanupTimeout, cancel) })()
+	reply, err := e.daemon.tasks.Start(starting, &tasksapi.StartRequest{ContainerID: id, ExecID: execID})
+	if err != nil {
+		return 0, failure("start the command", err)
+	}
+	if e.streams.TTY {
+		go e.daemon.followSize(ctx, id, execID, e.streams.Resize)
+	}
+	if e.streams.Stdin != nil {
+		stdin, err := openInput(starting, e.request.GetStdin())
+		if err != nil {
+			e.kill(ctx, int(reply.GetPid()))
+			return 0, fmt.Errorf("open the command's stdin: %w", err)
+		}
+		context.AfterFunc(ctx, func() { _ = stdin.Close() })
+		go e.feed(ctx, stdin)
+	}
+	return int(reply.GetPid()), nil
+}
+
+func (e *execution) makeStreams(prefix string) error {
+	request := e.request
+	if e.streams.Stdin != nil {
+		request.Stdin = prefix + "-stdin"
+		e.fifos = append(e.fifos, request.GetStdin())
+		if err := makeFIFO(request.GetStdin()); err != nil {
+			return err
+		}
+	}
+	var err error
+	if request.Stdout, err = e.makeOutput(prefix+"-stdout", e.streams.Stdout); err != nil || e.streams.TTY {
+		return err
+	}
+	request.Stderr, err = e.makeOutput(prefix+"-stderr", e.streams.Stderr)
+	return err
+}
+
+// makeOutput makes a FIFO even for a stream that nobody wants: the shim takes both or neither.
+func (e *execution) makeOutput(path string, to io.Writer) (string, error) {
+	e.fifos = append(e.fifos, path)
+	if err := makeFIFO(path); err != nil {
+		return "", err
+	}
+	fifo, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return "", err
+	}
+	e.outputs = append(e.outputs, newOutputPump(fifo, to))
+	return path, nil
+}
+
+func (e *execution) feed(ctx context.Context, stdin *os.File) {
+	_, err := io.Copy(stdin, e.streams.Stdin)
+	_ = stdin.Close()
+	// Closing a terminal's input would hang it up, and lose what the command has yet to print.
+	if !e.streams.TTY && !errors.Is(err, os.ErrClosed) {
+		e.daemon.closeInput(ctx, e.request.GetContainerID(), e.request.GetExecID())
+	}
+}
+
+// kill works without the daemon, unless the process is in a sandbox.
+func (e *execution) kill(ctx context.Context, pid int) {
+	if !e.sandboxed && proctree.Kill(pid, e.request.GetContainerID()) == nil {
+		return
+	}
+	ctx, cancel := detach(ctx)
+	defer cancel()
+	_, _ = e.daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
+}
+
+// delete makes the shim forget the command. The shim first waits a while for background children
+// to close their output, and must not block on a full FIFO meanwhile.
+func (e *execution) delete(ctx context.Context) {
+	ctx, cancel := detach(ctx)
+	defer cancel()
+	for _, output := range e.outputs {
+		go output.discardRest()
+	}
+	id, execID := e.request.GetContainerID(), e.request.GetExecID()
+	request := &tasksapi.DeleteProcessRequest{ContainerID: id, ExecID: execID}
+	if _, err := e.daemon.tasks.DeleteProcess(ctx, request); unlessAbsent(err) != nil {
+		// It was killed a moment ago, and has yet to die.
+		_, _ = e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: id, ExecID: execID})
+		_, _ = e.daemon.tasks.DeleteProcess(ctx, request)
+	}
+}

@@ -1,0 +1,148 @@
+package containerd
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"strings"
+	"time"
+
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/v2/core/mount"
+	"google.golang.org/grpc/codes"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// A launch is what we note between creating a task and starting it. It is stored state.
+type launch struct {
+	PID       int       `json:"pid"`
+	StartedAt time.Time `json:"startedAt"`
+	LayerDir  string    `json:"layerDir,omitempty"`
+	Terminal  bool      `json:"terminal,omitempty"`
+	Shim      shim      `json:"shim,omitzero"`
+	OOM       oomWatch  `json:"oom,omitzero"`
+}
+
+// Start implements backend.Backend.
+func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
+	daemon, c, p, err := b.open(ctx, ref)
+	if err != nil {
+		return backend.State{}, err
+	}
+	if p.joinID != "" && !p.sandboxed {
+		// The spec names the namespace by a PID, which by now may be any process's.
+		if _, err := cgroup.OfProcess(p.joinPID, p.joinID); err != nil {
+			return backend.State{}, errclass.WrongState.Errorf("container %s, whose PID namespace is to be joined, has ended", p.joinID)
+		}
+	}
+	rootfs := c.snapshot().rootfs
+	if rootfs == nil {
+		if rootfs, err = daemon.SnapshotService(p.snapshotter).Mounts(ctx, c.id); err != nil {
+			return backend.State{}, failure("find the container's writable layer", err)
+		}
+	}
+	if p.process.Terminal {
+		if err := c.copyTerminal(b.life); err != nil {
+			return backend.State{}, err
+		}
+	}
+	pid, err := b.createTask(ctx, daemon, c, p, rootfs)
+	if daemonCode(err) == codes.AlreadyExists {
+		// An earlier run got this far. A task that it never started is as good as a new one.
+		state, inspectErr := b.Inspect(ctx, ref)
+		if inspectErr != nil || state.Phase != backend.Created {
+			return state, inspectErr
+		}
+		var existing *tasksapi.GetResponse
+		existing, err = daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
+		pid = int(existing.GetProcess().GetPid())
+	}
+	if err != nil {
+		return backend.State{}, failure("create the container's task", err)
+	}
+
+	// The process waits for the start, so nothing noted here can be too late.
+	started := &launch{PID: pid, LayerDir: layerDir(rootfs), Terminal: p.process.Terminal}
+	var alarm *oomAlarm
+	if !p.sandboxed {
+		started.Shim = findShim(pid, c)
+		started.OOM, alarm = watchOOM(p.cgroupsPath)
+	}
+	started.StartedAt = time.Now()
+	// On a full disk the container still starts; only recovery would know less.
+	_ = writeNote(c, launchFile, started)
+	c.learn(func(k *knowledge) {
+		k.oomAlarm.close()
+		k.launch, k.oomAlarm, k.rootfs = started, alarm, nil
+	})
+	if _, err := daemon.tasks.Start(ctx, &tasksapi.StartRequest{ContainerID: c.id}); err != nil {
+		return backend.State{}, failure("start the container's task", err)
+	}
+	b.await(c)
+	return started.state(backend.Running), nil
+}
+
+func (l *launch) state(phase backend.Phase) backend.State {
+	if l == nil {
+		return backend.State{Phase: phase}
+	}
+	state := backend.State{Phase: phase, StartedAt: l.StartedAt, LayerDir: l.LayerDir}
+	if phase == backend.Running {
+		state.PID = l.PID
+	}
+	return state
+}
+
+func (b *Backend) createTask(ctx context.Context, daemon *connection, c *container, p *plan, rootfs []mount.Mount) (int, error) {
+	request := &tasksapi.CreateTaskRequest{ContainerID: c.id, Terminal: p.process.Terminal}
+	if p.stdin {
+		request.Stdin = c.path(stdinFIFO)
+	}
+	switch {
+	case p.pause:
+	case p.process.Terminal:
+		request.Stdout = c.path(terminalFIFO)
+	default:
+		request.Stdout, request.Stderr = c.path(stdoutSpool), c.path(stderrSpool)
+	}
+	defer b.shims.enter(ctx, p.podID, exclusive)()
+	for attempt := 1; ; attempt++ {
+		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
+		reply, err := daemon.tasks.Create(ctx, request)
+		if err == nil || attempt == 3 || !metClosingShim(err) {
+			return int(reply.GetPid()), err
+		}
+	}
+}
+
+// metClosingShim recognises a create that reached a pod's shim as it was leaving with its last task.
+func metClosingShim(err error) bool {
+	text := err.Error()
+	return strings.Contains(text, "ttrpc: closed") || strings.Contains(text, "ttrpc: server closed") ||
+		daemonCode(err) != codes.Unavailable && strings.Contains(text, "dial unix")
+}
+
+// writeNote replaces a file in the container's directory. It need not survive a reboot, so it is not synced.
+func writeNote[T launch | exit](c *container, name string, note *T) error {
+	encoded, err := json.Marshal(note)
+	if err != nil {
+		return err
+	}
+	draft := c.path(name + ".new")
+	if err := os.WriteFile(draft, encoded, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(draft, c.path(name))
+}
+
+// readNote returns nil for a note that is missing or damaged.
+func readNote[T launch | exit](c *container, name string) *T {
+	var note T
+	if encoded, err := os.ReadFile(c.path(name)); err != nil || json.Unmarshal(encoded, &note) != nil {
+		return nil
+	}
+	return &note
+}

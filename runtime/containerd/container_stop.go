@@ -1,0 +1,149 @@
+package containerd
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	containersapi "github.com/containerd/containerd/api/services/containers/v1"
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cgroup"
+)
+
+// Signal implements backend.Backend. When the main process dies, the kernel or the shim kills the rest.
+func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Signal) error {
+	daemon, c, p, err := b.open(ctx, ref)
+	if err != nil {
+		return err
+	}
+	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
+	if err != nil {
+		return failure("ask for the container's task", unlessAbsent(err))
+	}
+	return c.signal(ctx, daemon, p, reply.GetProcess(), signal)
+}
+
+func (c *container) signal(ctx context.Context, daemon *connection, p *plan, process *task.Process, signal syscall.Signal) error {
+	if process.GetStatus() == task.Status_STOPPED {
+		return nil
+	}
+	if signal == unix.SIGKILL {
+		c.killed.Store(true)
+	}
+	if process.GetStatus() == task.Status_RUNNING && !p.sandboxed && signalDirectly(int(process.GetPid()), c.id, signal) {
+		return nil
+	}
+	_, err := daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: c.id, Signal: uint32(signal)})
+	if err = unlessAbsent(err); err != nil {
+		c.killed.Store(false)
+	}
+	return failure("signal the container", err)
+}
+
+// signalDirectly spares the shim a run of the OCI runtime. The descriptor pins the process while we
+// check that its PID has not been reused.
+func signalDirectly(pid int, id string, signal syscall.Signal) bool {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	if _, err := cgroup.OfProcess(pid, id); err != nil {
+		return false
+	}
+	return unix.PidfdSendSignal(fd, signal, nil, 0) == nil
+}
+
+// Release implements backend.Backend.
+func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
+	daemon, c, p, err := b.open(ctx, ref)
+	if absent(err) {
+		return unmountChildren(filepath.Join(ref.Dir, imagesDir))
+	}
+	if err != nil {
+		return err
+	}
+	if err := b.reap(ctx, daemon, c, p); err != nil {
+		return err
+	}
+	c.closeFiles()
+	// No exec can follow, and an exited container may be kept for long.
+	lean := *p
+	lean.process = &specs.Process{}
+	c.learn(func(k *knowledge) { k.plan = &lean })
+	return unmountChildren(c.path(imagesDir))
+}
+
+// Remove implements backend.Backend.
+func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
+	if err := b.Release(ctx, ref); err != nil {
+		return err
+	}
+	daemon, c, p, err := b.open(ctx, ref)
+	if err != nil {
+		return unlessAbsent(err)
+	}
+	if _, err := daemon.records.Delete(ctx, &containersapi.DeleteContainerRequest{ID: c.id}); unlessAbsent(err) != nil {
+		return failure("delete the container from containerd", err)
+	}
+	b.forget(c)
+	// With the record gone the daemon collects its snapshots. This only makes the large one go now.
+	_ = daemon.SnapshotService(p.snapshotter).Remove(ctx, c.id)
+	return nil
+}
+
+// reap kills and deletes a container's task, if it has one.
+func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p *plan) error {
+	if err := c.reaping.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer c.reaping.Release(1)
+	if c.snapshot().reaped {
+		return nil
+	}
+	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
+	if absent(err) {
+		removeCgroup(p.cgroupsPath, c.id)
+		return nil
+	}
+	if err != nil {
+		return failure("ask for the container's task", err)
+	}
+	if err := c.signal(ctx, daemon, p, reply.GetProcess(), unix.SIGKILL); err != nil {
+		return err
+	}
+	if reply.GetProcess().GetStatus() != task.Status_STOPPED {
+		if _, err := daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
+			return failure("wait for the container to die", err)
+		}
+	}
+	defer b.shims.enter(ctx, p.podID, shared)()
+	if _, err := daemon.tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
+		return failure("delete the container's task", err)
+	}
+	c.learn(func(k *knowledge) { k.reaped = true })
+	return nil
+}
+
+// removeCgroup removes the empty cgroup that an OCI runtime leaves when it is killed while creating a task.
+func removeCgroup(cgroupsPath, id string) {
+	if !strings.HasPrefix(cgroupsPath, "/") || filepath.Base(cgroupsPath) != id {
+		return
+	}
+	const root = "/sys/fs/cgroup"
+	if cgroup.Unified() {
+		_ = unix.Rmdir(filepath.Join(root, cgroupsPath))
+		return
+	}
+	hierarchies, _ := os.ReadDir(root)
+	for _, hierarchy := range hierarchies {
+		_ = unix.Rmdir(filepath.Join(root, hierarchy.Name(), cgroupsPath))
+	}
+}

@@ -1,0 +1,177 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	containersapi "github.com/containerd/containerd/api/services/containers/v1"
+	eventsapi "github.com/containerd/containerd/api/services/events/v1"
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/typeurl/v2"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// Watch implements backend.Daemon. containerd neither confirms a subscription nor replays events,
+// so exits come from a wait on each task. Events add OOM kills and what other clients do.
+func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan error, error) {
+	daemon, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	var filters []string
+	for _, topic := range []string{"/tasks/start", "/tasks/oom", "/tasks/delete", "/containers/delete"} {
+		filters = append(filters, fmt.Sprintf("namespace==%q,topic==%q", b.options.Namespace, topic))
+	}
+	stream, err := daemon.events.Subscribe(ctx, &eventsapi.SubscribeRequest{Filters: filters})
+	if err != nil {
+		return nil, failure("subscribe to containerd's events", err)
+	}
+	b.changed.Store(&changed)
+	go b.sweep(ctx, daemon)
+	ended := make(chan error, 1)
+	go func() {
+		for {
+			envelope, err := stream.Recv()
+			if err != nil {
+				ended <- errclass.Unavailable.Wrap(failure("follow containerd's events", err))
+				return
+			}
+			b.notice(envelope.GetEvent())
+		}
+	}()
+	return ended, nil
+}
+
+func (b *Backend) notice(encoded typeurl.Any) {
+	decoded, err := typeurl.UnmarshalAny(encoded)
+	if err != nil {
+		return
+	}
+	switch event := decoded.(type) {
+	case *eventtypes.TaskOOM:
+		if c := b.known(event.GetContainerID()); c != nil {
+			c.sawOOM.Store(true)
+		}
+	case *eventtypes.TaskStart:
+		// Our own start is reported by its result.
+		if c := b.known(event.GetContainerID()); c != nil && c.snapshot().launch == nil {
+			b.hint(c.id)
+		}
+	case *eventtypes.TaskDelete:
+		// This is the only word of an exit whose shim died.
+		if c := b.known(event.GetContainerID()); c != nil && (event.GetID() == "" || event.GetID() == c.id) {
+			if seen := c.snapshot(); seen.exit == nil && seen.launch != nil && seen.launch.PID == int(event.GetPid()) {
+				c.ended(event.GetExitStatus(), event.GetExitedAt())
+				b.hint(c.id)
+			}
+		}
+	case *eventtypes.ContainerDelete:
+		if c := b.known(event.GetID()); c != nil {
+			b.hint(c.id)
+		}
+	}
+}
+
+func (b *Backend) hint(id string) {
+	if changed := b.changed.Load(); changed != nil {
+		(*changed)(id)
+	}
+}
+
+// List implements backend.Daemon.
+func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
+	daemon, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	listed, err := daemon.list(ctx, b.ownerFilter())
+	for _, entry := range listed {
+		if entry.Phase != backend.Running {
+			continue
+		}
+		// A container that is not known yet is followed from its first Inspect.
+		if c := b.known(entry.ID); c != nil {
+			b.await(c)
+		}
+	}
+	return listed, err
+}
+
+// Strangers implements backend.Daemon.
+func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
+	daemon, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for namespace := range map[string]bool{kubernetesNamespace: true, b.options.Namespace: true} {
+		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), "labels."+strconv.Quote(labelKind), "labels."+strconv.Quote(backend.LabelOwner))
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range listed {
+			if entry.Phase == backend.Running && entry.Labels[backend.LabelOwner] != b.options.Owner {
+				names = append(names, namespace+"/"+entry.ID)
+			}
+		}
+	}
+	return names, nil
+}
+
+func (b *Backend) ownerFilter() string {
+	return fmt.Sprintf("labels.%q==%q", backend.LabelOwner, b.options.Owner)
+}
+
+// list returns the containers that match any filter. Their specs would not fit in one message.
+func (daemon *connection) list(ctx context.Context, filters ...string) ([]backend.Listed, error) {
+	stream, err := daemon.records.ListStream(ctx, &containersapi.ListContainersRequest{Filters: filters})
+	if err != nil {
+		return nil, failure("list containers", err)
+	}
+	var listed []backend.Listed
+	for {
+		message, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return nil, failure("list containers", err)
+		}
+		record := message.GetContainer()
+		listed = append(listed, backend.Listed{ID: record.GetID(), Labels: record.GetLabels(), CreatedAt: record.GetCreatedAt().AsTime()})
+	}
+	if len(listed) == 0 {
+		return nil, nil
+	}
+	tasks, err := daemon.tasks.List(ctx, &tasksapi.ListTasksRequest{})
+	if err != nil {
+		return nil, failure("list tasks", err)
+	}
+	phases := map[string]backend.Phase{}
+	for _, process := range tasks.GetTasks() {
+		phases[process.GetID()] = phase(process.GetStatus())
+	}
+	for i := range listed {
+		listed[i].Phase = phases[listed[i].ID]
+	}
+	return listed, nil
+}
+
+func phase(status task.Status) backend.Phase {
+	switch status {
+	case task.Status_CREATED:
+		return backend.Created
+	case task.Status_STOPPED:
+		return backend.Exited
+	default:
+		return backend.Running
+	}
+}

@@ -1,0 +1,83 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// After a command's exit its output normally ends within moments. It does not while a background
+// child holds it, and then one of these budgets runs out.
+const (
+	// drainPatience is the time spent waiting for more output. Time spent writing it is free.
+	drainPatience = 500 * time.Millisecond
+	// drainBytes is more than the pipes between the command and us can hold.
+	drainBytes = 2 << 20
+)
+
+var outputBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
+
+// An outputPump copies one stream of a command from its FIFO.
+type outputPump struct {
+	fifo  *os.File
+	to    io.Writer
+	ended atomic.Bool
+	done  chan struct{}
+}
+
+func newOutputPump(fifo *os.File, to io.Writer) *outputPump {
+	if to == nil {
+		to = io.Discard
+	}
+	return &outputPump{fifo: fifo, to: to, done: make(chan struct{})}
+}
+
+// run starts once the shim has opened the FIFO. It aborts the command if its output cannot be delivered.
+func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
+	defer close(p.done)
+	buffer := outputBuffers.Get().(*[32 << 10]byte)
+	defer outputBuffers.Put(buffer)
+	patience, allowance := drainPatience, drainBytes
+	for allowance > 0 {
+		draining, began := p.ended.Load(), time.Now()
+		if draining {
+			_ = p.fifo.SetReadDeadline(began.Add(patience))
+		}
+		n, err := p.fifo.Read(buffer[:])
+		switch late := errors.Is(err, os.ErrDeadlineExceeded); {
+		case late && !draining:
+			continue
+		case late:
+			n = readNow(p.fifo, buffer[:])
+		}
+		if ctx.Err() != nil || n == 0 {
+			return
+		}
+		if draining {
+			patience -= time.Since(began)
+			allowance -= n
+		}
+		if _, err := p.to.Write(buffer[:n]); err != nil {
+			abort(fmt.Errorf("deliver the command's output: %w", err))
+			return
+		}
+	}
+}
+
+// processEnded starts the budgets.
+func (p *outputPump) processEnded() {
+	p.ended.Store(true)
+	_ = p.fifo.SetReadDeadline(time.Now().Add(drainPatience))
+}
+
+// discardRest empties and closes the FIFO.
+func (p *outputPump) discardRest() {
+	_ = p.fifo.SetReadDeadline(time.Now().Add(cleanupTimeout))
+	_, _ = io.Copy(io.Discard, p.fifo)
+	_ = p.fifo.Close()
+}

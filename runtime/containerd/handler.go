@@ -1,0 +1,131 @@
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	"github.com/containerd/containerd/v2/pkg/kernelversion"
+	"github.com/opencontainers/runtime-spec/specs-go/features"
+	"google.golang.org/grpc/codes"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+const runcShim = "io.containerd.runc.v2"
+
+// Handler is a runtime handler, as a RuntimeClass names it.
+type Handler struct {
+	Name string
+	// Type is containerd's runtime type, by default io.containerd.runc.v2.
+	Type string
+	// Binary is the OCI runtime that io.containerd.runc.v2 runs, by default runc.
+	Binary string
+	// Snapshotter is by default the backend's.
+	Snapshotter string
+}
+
+func completeHandlers(configured []Handler, snapshotter string) (map[string]Handler, error) {
+	handlers := map[string]Handler{}
+	for _, handler := range configured {
+		if _, repeated := handlers[handler.Name]; repeated {
+			return nil, fmt.Errorf("runtime handler %q is configured twice", handler.Name)
+		}
+		handler.Type = cmp.Or(handler.Type, runcShim)
+		handler.Snapshotter = cmp.Or(handler.Snapshotter, snapshotter)
+		if handler.Binary != "" && handler.Type != runcShim {
+			return nil, fmt.Errorf("runtime handler %q names a binary, which only the type %s can run", handler.Name, runcShim)
+		}
+		handlers[handler.Name] = handler
+	}
+	if _, replaced := handlers[""]; !replaced {
+		handlers[""] = Handler{Type: runcShim, Snapshotter: snapshotter}
+	}
+	return handlers, nil
+}
+
+func (b *Backend) handler(name string) (Handler, error) {
+	handler, known := b.handlers[name]
+	if !known {
+		return Handler{}, errclass.Invalid.Errorf("runtime_handler %q is not configured", name)
+	}
+	return handler, nil
+}
+
+// sandboxed reports whether the handler's processes may be other than plain processes of this kernel.
+func (h Handler) sandboxed() bool {
+	binary := filepath.Base(h.Binary)
+	return h.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
+}
+
+// probe finds what a handler can do, and words what it cannot.
+func (h Handler) probe(ctx context.Context, daemon *connection, snapshotterCapabilities []string) (backend.Handler, []string, error) {
+	offered, err := h.features(ctx, daemon)
+	if err != nil {
+		return backend.Handler{}, nil, err
+	}
+	probed := backend.Handler{
+		Name:              h.Name,
+		Sandboxed:         h.sandboxed(),
+		RecursiveReadOnly: slices.Contains(offered.MountOptions, "rro") && kernelAtLeast(5, 12),
+		UserNamespaces:    mapsIDs(offered.Linux) && slices.Contains(snapshotterCapabilities, "remap-ids"),
+	}
+	var lacks []string
+	if !probed.RecursiveReadOnly {
+		lacks = append(lacks, "Recursive read-only mounts need Linux 5.12, and runc 1.1 or crun 1.8.6.")
+	}
+	if !probed.UserNamespaces {
+		lacks = append(lacks, "User namespaces need containerd 2.0, runc 1.2 or crun 1.9, and a snapshotter that maps IDs (overlayfs on Linux 5.19).")
+	}
+	return probed, lacks, nil
+}
+
+// features asks the OCI runtime what it offers. One that does not say offers nothing.
+func (h Handler) features(ctx context.Context, daemon *connection) (*features.Features, error) {
+	var options any
+	if h.Type == runcShim {
+		options = &runcoptions.Options{BinaryName: h.Binary}
+	}
+	ask, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	info, err := daemon.RuntimeInfo(ask, h.Type, options)
+	if err == nil {
+		if offered, ok := info.Features.(*features.Features); ok {
+			return offered, nil
+		}
+	}
+	if daemonCode(err) == codes.Unavailable {
+		return nil, failure("probe the runtime "+h.Type, err)
+	}
+	offered := &features.Features{}
+	if h.Type == runcShim {
+		// containerd 1.x cannot ask for us.
+		output, err := exec.CommandContext(ask, cmp.Or(h.Binary, "runc"), "features").Output()
+		if errors.Join(err, json.Unmarshal(output, offered)) != nil {
+			offered = &features.Features{}
+		}
+	}
+	return offered, ctx.Err()
+}
+
+func mapsIDs(linux *features.Linux) bool {
+	if linux == nil || linux.MountExtensions == nil || linux.MountExtensions.IDMap == nil {
+		return false
+	}
+	enabled := linux.MountExtensions.IDMap.Enabled
+	return enabled != nil && *enabled && slices.Contains(linux.Namespaces, "user")
+}
+
+func kernelAtLeast(major, minor uint64) bool {
+	newEnough, err := kernelversion.GreaterEqualThan(kernelversion.KernelVersion{Kernel: major, Major: minor})
+	return err == nil && newEnough
+}

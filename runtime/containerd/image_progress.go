@@ -1,0 +1,81 @@
+package containerd
+
+import (
+	"context"
+	"io"
+	"sync"
+
+	"github.com/containerd/containerd/v2/core/remotes"
+	"github.com/containerd/containerd/v2/core/transfer"
+	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// A watchedResolver reports each step of a pull, and whether any is waiting for the registry.
+type watchedResolver struct {
+	remotes.Resolver
+	report func(waiting bool)
+
+	mu      sync.Mutex
+	waiting int
+}
+
+func watchResolver(resolver remotes.Resolver, report func(waiting bool)) remotes.Resolver {
+	if report == nil {
+		return resolver
+	}
+	return &watchedResolver{Resolver: resolver, report: report}
+}
+
+func (r *watchedResolver) add(requests int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.waiting += requests
+	r.report(r.waiting > 0)
+}
+
+// SetOptions passes on the limit on parallel downloads.
+func (r *watchedResolver) SetOptions(options ...transfer.ImageResolverOption) {
+	if inner, ok := r.Resolver.(remotes.ResolverWithOptions); ok {
+		inner.SetOptions(options...)
+	}
+}
+
+func (r *watchedResolver) Resolve(ctx context.Context, ref string) (string, imagespec.Descriptor, error) {
+	r.add(1)
+	defer r.add(-1)
+	return r.Resolver.Resolve(ctx, ref)
+}
+
+func (r *watchedResolver) Fetcher(ctx context.Context, ref string) (remotes.Fetcher, error) {
+	fetcher, err := r.Resolver.Fetcher(ctx, ref)
+	if err != nil {
+		return nil, err
+	}
+	return remotes.FetcherFunc(func(ctx context.Context, blob imagespec.Descriptor) (io.ReadCloser, error) {
+		r.add(1)
+		defer r.add(-1)
+		body, err := fetcher.Fetch(ctx, blob)
+		if err != nil {
+			return nil, err
+		}
+		watched := watchedBody{body, r}
+		if seeker, resumes := body.(io.Seeker); resumes {
+			return struct {
+				watchedBody
+				io.Seeker
+			}{watched, seeker}, nil
+		}
+		return watched, nil
+	}), nil
+}
+
+type watchedBody struct {
+	io.ReadCloser
+	resolver *watchedResolver
+}
+
+func (b watchedBody) Read(buffer []byte) (int, error) {
+	b.resolver.add(1)
+	defer b.resolver.add(-1)
+	return b.ReadCloser.Read(buffer)
+}

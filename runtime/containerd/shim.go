@@ -1,0 +1,149 @@
+package containerd
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sync/semaphore"
+)
+
+// A shim is what /proc shows of the process that serves a task. It is stored state. Everything
+// here is a shortcut or a safety net: the zero value sends callers the long way, through the daemon.
+type shim struct {
+	Socket string `json:"socket,omitempty"`
+	// Version is that of the task API that it serves.
+	Version int `json:"version,omitempty"`
+	// Outputs maps the descriptors by which it writes the container's output, as paths in /proc, to their files.
+	Outputs map[string]string `json:"outputs,omitempty"`
+}
+
+// findShim looks at the parent of a created task.
+func findShim(taskPID int, c *container) shim {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", taskPID))
+	if err != nil {
+		return shim{}
+	}
+	// The state and the parent follow the command's name, which may hold anything.
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	if len(fields) < 2 {
+		return shim{}
+	}
+	proc := "/proc/" + fields[1]
+	found := shim{Outputs: map[string]string{}}
+	// It works in the bundle of the pod's first task, which is beside this one's.
+	if first, err := os.Readlink(proc + "/cwd"); err == nil {
+		found.Socket, found.Version = shimAddress(filepath.Join(filepath.Dir(first), c.id))
+	}
+	dir, err := filepath.EvalSymlinks(c.dir)
+	if err != nil {
+		return found
+	}
+	descriptors, _ := os.ReadDir(proc + "/fd")
+	for _, descriptor := range descriptors {
+		link := proc + "/fd/" + descriptor.Name()
+		if file, _ := os.Readlink(link); filepath.Dir(file) == dir && filepath.Base(file) != stdinFIFO {
+			found.Outputs[link] = file
+		}
+	}
+	return found
+}
+
+// shimAddress reads where a bundle's shim listens, as containerd does when it restarts.
+func shimAddress(bundle string) (socket string, version int) {
+	var bootstrap struct {
+		Version int    `json:"version"`
+		Address string `json:"address"`
+	}
+	encoded, err := os.ReadFile(filepath.Join(bundle, "bootstrap.json"))
+	if err != nil || json.Unmarshal(encoded, &bootstrap) != nil {
+		address, _ := os.ReadFile(filepath.Join(bundle, "address"))
+		bootstrap.Address = string(address)
+	}
+	return strings.TrimPrefix(bootstrap.Address, "unix://"), max(bootstrap.Version, 2)
+}
+
+// closedOutput reports whether the shim is known to have written the last of a container's output.
+func (s shim) closedOutput() bool {
+	for link, file := range s.Outputs {
+		if now, _ := os.Readlink(link); now == file {
+			return false
+		}
+	}
+	return len(s.Outputs) > 0
+}
+
+// wait waits for a task's exit at its shim.
+func (s shim) wait(ctx context.Context, namespace, id string) (*shimapi.WaitResponse, error) {
+	if s.Socket == "" {
+		return nil, errors.New("the shim's socket is not known")
+	}
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", s.Socket)
+	if err != nil {
+		return nil, err
+	}
+	client := ttrpc.NewClient(conn)
+	defer client.Close()
+	// The messages of this call are the same in every version.
+	var reply shimapi.WaitResponse
+	service := fmt.Sprintf("containerd.task.v%d.Task", s.Version)
+	return &reply, client.Call(namespaces.WithNamespace(ctx, namespace), service, "Wait", &shimapi.WaitRequest{ID: id}, &reply)
+}
+
+// The weights with which callers enter a shim's gate.
+const (
+	shared    = 1
+	exclusive = 1 << 20
+)
+
+// shimGates keep a task's creation apart from deletions in its pod. A pod's tasks share one shim,
+// which leaves with the last of them and would take a task that is half made along.
+type shimGates struct {
+	mu    sync.Mutex
+	gates map[string]*shimGate
+}
+
+type shimGate struct {
+	*semaphore.Weighted
+	users int
+}
+
+// enter waits only so long, so that one stuck task does not stop the rest of its pod.
+func (g *shimGates) enter(ctx context.Context, podID string, weight int64) (leave func()) {
+	g.mu.Lock()
+	if g.gates == nil {
+		g.gates = map[string]*shimGate{}
+	}
+	gate := g.gates[podID]
+	if gate == nil {
+		gate = &shimGate{Weighted: semaphore.NewWeighted(exclusive)}
+		g.gates[podID] = gate
+	}
+	gate.users++
+	g.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	entered := gate.Acquire(ctx, weight) == nil
+	return func() {
+		if entered {
+			gate.Release(weight)
+		}
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if gate.users--; gate.users == 0 {
+			delete(g.gates, podID)
+		}
+	}
+}

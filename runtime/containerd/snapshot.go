@@ -1,0 +1,149 @@
+package containerd
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/opencontainers/selinux/go-selinux/label"
+	"golang.org/x/sys/unix"
+)
+
+// snapshotReference starts a label, on a record, that keeps a snapshot from the garbage collector.
+const snapshotReference = "containerd.io/gc.ref.snapshot."
+
+type snapshotRequest struct {
+	snapshotter, key string
+	image            *manifest
+	writable         bool
+	options          []snapshots.Opt
+}
+
+// makeSnapshot makes a snapshot of an image. It unpacks an image that was imported, or that was
+// pulled for another snapshotter.
+func (b *Backend) makeSnapshot(ctx context.Context, daemon *connection, request snapshotRequest) ([]mount.Mount, error) {
+	snapshotter := daemon.SnapshotService(request.snapshotter)
+	create := snapshotter.View
+	if request.writable {
+		create = snapshotter.Prepare
+	}
+	mounts, err := create(ctx, request.key, request.image.chainID, request.options...)
+	if absent(err) {
+		err = b.withLease(ctx, daemon, func(ctx context.Context) error {
+			// The image may have come back under another manifest since we last looked.
+			image, err := b.findManifest(ctx, daemon, request.image.id)
+			if err != nil {
+				return err
+			}
+			return client.NewImage(daemon.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
+		})
+		if err != nil {
+			return nil, failure(fmt.Sprintf("unpack image %s for snapshotter %s", request.image.id, request.snapshotter), err)
+		}
+		mounts, err = create(ctx, request.key, request.image.chainID, request.options...)
+	}
+	return mounts, failure("make a snapshot of image "+request.image.id, err)
+}
+
+// readImage mounts an image while read runs. Nothing can change the files meanwhile, so a path that
+// was resolved inside root stays there.
+func (b *Backend) readImage(ctx context.Context, daemon *connection, snapshotter string, image *manifest, read func(root string) error) error {
+	scratch, err := b.scratchDir()
+	if err != nil {
+		return err
+	}
+	return b.withLease(ctx, daemon, func(ctx context.Context) error {
+		key := "criserver-view-" + rand.Text()
+		mounts, err := b.makeSnapshot(ctx, daemon, snapshotRequest{snapshotter: snapshotter, key: key, image: image})
+		if err != nil {
+			return err
+		}
+		// The collector would remove it too, but later.
+		defer func() { _ = daemon.SnapshotService(snapshotter).Remove(ctx, key) }()
+		root := filepath.Join(scratch, key)
+		if err := os.Mkdir(root, 0o700); err != nil {
+			return err
+		}
+		if err = mount.All(mounts, root); err != nil {
+			err = fmt.Errorf("mount image %s: %w", image.id, err)
+		} else {
+			err = read(root)
+		}
+		return errors.Join(err, unmount(root), os.Remove(root))
+	})
+}
+
+func unmount(target string) error {
+	if err := mount.UnmountAll(target, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
+		return fmt.Errorf("unmount %s: %w", target, err)
+	}
+	return nil
+}
+
+// unmountChildren unmounts whatever is mounted on the entries of dir.
+func unmountChildren(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, entry := range entries {
+		err = errors.Join(err, unmount(filepath.Join(dir, entry.Name())))
+	}
+	return err
+}
+
+func withMountLabel(mounts []mount.Mount, mountLabel string) []mount.Mount {
+	mounts = slices.Clone(mounts)
+	if option := label.FormatMountLabel("", mountLabel); option != "" {
+		for i := range mounts {
+			mounts[i].Options = append(slices.Clip(mounts[i].Options), option)
+		}
+	}
+	return mounts
+}
+
+// withoutSync makes a writable overlay volatile. Unmounting it would otherwise sync the whole
+// filesystem under it, for a layer that is never mounted again.
+func withoutSync(mounts []mount.Mount) []mount.Mount {
+	work := overlayOption(mounts, "workdir")
+	if work == "" || !kernelAtLeast(5, 10) {
+		return mounts
+	}
+	// A start that failed left the mark by which the kernel refuses a second mount.
+	_ = os.RemoveAll(filepath.Join(work, "work", "incompat"))
+	overlay := mounts[0]
+	if !slices.Contains(overlay.Options, "volatile") && !slices.Contains(overlay.Options, "fsync=volatile") {
+		overlay.Options = append(slices.Clip(overlay.Options), "volatile")
+	}
+	return []mount.Mount{overlay}
+}
+
+// layerDir is the directory that takes a container's writes, where the snapshotter has one.
+func layerDir(mounts []mount.Mount) string {
+	if len(mounts) == 1 && mounts[0].Type == "bind" {
+		return mounts[0].Source
+	}
+	return overlayOption(mounts, "upperdir")
+}
+
+func overlayOption(mounts []mount.Mount, name string) string {
+	if len(mounts) != 1 || mounts[0].Type != "overlay" {
+		return ""
+	}
+	for _, option := range mounts[0].Options {
+		if value, found := strings.CutPrefix(option, name+"="); found {
+			return value
+		}
+	}
+	return ""
+}
