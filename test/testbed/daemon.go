@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"reflect"
+	"strconv"
+	"strings"
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -154,6 +156,26 @@ func containerdAnswers(ctx context.Context) error {
 }
 
 func dockerdAnswers(ctx context.Context) error {
+	_, err := pingDockerd(ctx)
+	return err
+}
+
+// DockerAPIBefore reports whether the backend is a Docker whose Engine API is older than 1.minor.
+func (n *Node) DockerAPIBefore(minor int) bool {
+	n.t.Helper()
+	if !IsDocker() {
+		return false
+	}
+	ctx, cancel := patientContext()
+	defer cancel()
+	version, err := pingDockerd(ctx)
+	require.NoError(n.t, err)
+	actual, err := strconv.Atoi(strings.TrimPrefix(version, "1."))
+	require.NoError(n.t, err)
+	return actual < minor
+}
+
+func pingDockerd(ctx context.Context) (apiVersion string, err error) {
 	client := http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -162,15 +184,15 @@ func dockerdAnswers(ctx context.Context) error {
 	}}
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker/_ping", http.NoBody)
 	if err != nil {
-		return err
+		return "", err
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return err
+		return "", err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return fmt.Errorf("ping: %s", response.Status)
+		return "", fmt.Errorf("ping: %s", response.Status)
 	}
-	return nil
+	return response.Header.Get("Api-Version"), nil
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -61,7 +60,8 @@ func (s *suite) startNode() error {
 	if running.server, err = startNodeServer(s.serverFlags); err != nil {
 		return err
 	}
-	if err := os.Setenv("CONTAINER_RUNTIME_ENDPOINT", "unix://"+running.server.socket); err != nil {
+	crictl := fmt.Sprintf("runtime-endpoint: unix://%s\ntimeout: %.0f\n", running.server.socket, Patience.Seconds())
+	if err := writeFile("/etc/crictl.yaml", crictl); err != nil {
 		return err
 	}
 	return running.server.waitReady()
@@ -152,5 +152,5 @@ func (n *Node) Ctr(args ...string) string {
 // Crictl runs crictl against the node's server, as [Node.MustRun] does.
 func (n *Node) Crictl(args ...string) string {
 	n.t.Helper()
-	return n.MustRun("crictl", append([]string{"--timeout", Patience.String()}, args...)...)
+	return n.MustRun("crictl", args...)
 }

@@ -22,7 +22,7 @@ type Process struct {
 }
 
 // StartProcess runs another long-lived program on the node until the test ends, and waits until
-// answers returns nil. Its log is /var/log/NAME.log.
+// answers returns nil. Its log is /var/log/NAME.log. The command may start with NAME=value words.
 func (n *Node) StartProcess(name string, answers func(context.Context) error, command ...string) *Process {
 	n.t.Helper()
 	p := &Process{n.t, newProgram(name, answers)}

@@ -27,7 +27,10 @@ var followed struct {
 func followLog(p *program) {
 	followed.Lock()
 	defer followed.Unlock()
-	followed.programs = append(followed.programs, p)
+	// Programs of one name share a log.
+	if !slices.ContainsFunc(followed.programs, func(other *program) bool { return other.name == p.name }) {
+		followed.programs = append(followed.programs, p)
+	}
 }
 
 func followedPrograms() []*program {

@@ -1,0 +1,52 @@
+# BACKEND=docker|containerd runs a suite on one backend; both run when it is unset.
+# STACK=debian|latest chooses the daemons. RACE=1 turns on the race detector, in the server too.
+# TESTFLAGS goes to go test, as in TESTFLAGS='-v -run Exec'. See docs/testing.md.
+
+# sudo resets PATH, which loses a Go that was installed from go.dev.
+export PATH := $(PATH):/usr/local/go/bin
+export BACKEND STACK RACE FOCUS
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+# Before version 4.4, make looks a simple command up on the PATH that it started with.
+GO := env go
+GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
+
+.PHONY: build demo packages test test-unit test-contract test-critest test-kubernetes test-faults bench lint clean
+
+build:
+	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
+
+# The distribution's packages, which include the C compiler that the race detector needs.
+packages:
+	@test/tools/install packages
+
+demo: packages
+	@$(GO) build -o bin/demo ./test/demo
+	@BACKEND=$(or $(BACKEND),docker) bin/demo
+
+test: test-unit test-contract test-critest
+
+test-unit: packages
+	$(GO_TEST) $$(go list ./... | grep -v '/criserver/test/')
+
+test-contract: packages
+	$(GO_TEST) ./test/testbed ./test/contract
+
+test-critest: packages
+	$(GO_TEST) -v ./test/critest
+
+test-kubernetes: packages
+	$(GO_TEST) ./test/kubernetes
+
+test-faults: packages
+	$(GO_TEST) ./test/faults
+
+bench: packages
+	STACK=$(or $(STACK),latest) $(GO) test -v -timeout 4h -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./test/bench
+
+lint:
+	$(GO) vet ./...
+	dir=$$(test/tools/install golangci-lint) && "$$dir/golangci-lint" run ./...
+
+clean:
+	rm -rf bin
