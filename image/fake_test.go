@@ -1,0 +1,78 @@
+package image
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/link"
+)
+
+const (
+	pauseImage = "registry.example/pause:3.10"
+	stallLimit = time.Minute
+)
+
+var (
+	someID     = idPrefix + strings.Repeat("abc1", 16)
+	someDigest = "@sha256:" + strings.Repeat("d", 64)
+	someImage  = &backend.Image{ID: someID, Size: 100, RepoTags: []string{"docker.io/library/web:latest"}, RepoDigests: []string{"docker.io/library/web" + someDigest}}
+)
+
+type fakeStore struct {
+	images []*backend.Image
+	pull   func(context.Context, backend.Pull) error
+	// frozen makes lists hang.
+	frozen bool
+}
+
+func (f *fakeStore) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
+	if err := f.pull(ctx, pull); err != nil {
+		return nil, err
+	}
+	return someImage, nil
+}
+
+func (f *fakeStore) Image(_ context.Context, name string) (*backend.Image, error) {
+	for _, image := range f.images {
+		if image.ID == name || strings.HasPrefix(image.ID, idPrefix+name) || slices.Contains(slices.Concat(image.RepoTags, image.RepoDigests), name) {
+			return image, nil
+		}
+	}
+	return nil, errclass.NotFound.Errorf("no such image")
+}
+
+func (f *fakeStore) Images(ctx context.Context) ([]*backend.Image, error) {
+	if f.frozen {
+		<-ctx.Done()
+	}
+	return f.images, ctx.Err()
+}
+
+func (f *fakeStore) RemoveImage(_ context.Context, id string) error {
+	f.images = slices.DeleteFunc(f.images, func(image *backend.Image) bool { return image.ID == id })
+	return nil
+}
+
+func newService(t *testing.T, store *fakeStore) *Service {
+	connection := link.New(backend.Traits{Name: "docker"})
+	connection.SetFacts(&backend.Facts{Handlers: []backend.Handler{{}, {Name: "crun"}}})
+	connection.Up()
+	service, err := New(Options{Store: store, Link: connection, PauseImage: pauseImage, StallTimeout: stallLimit})
+	require.NoError(t, err)
+	return service
+}
+
+func spec(name string) *runtimeapi.ImageSpec { return &runtimeapi.ImageSpec{Image: name} }
+
+func pullWith(ctx context.Context, service *Service, name string, auth *runtimeapi.AuthConfig) error {
+	_, err := service.PullImage(ctx, &runtimeapi.PullImageRequest{Image: spec(name), Auth: auth})
+	return err
+}

@@ -1,0 +1,234 @@
+package network
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+func pinPaths(t *testing.T, withUser bool) backend.Namespaces {
+	dir := filepath.Join(t.TempDir(), "not", "made", "yet")
+	paths := backend.Namespaces{Net: dir + "/net", IPC: dir + "/ipc", UTS: dir + "/uts"}
+	if withUser {
+		paths.User = dir + "/user"
+	}
+	t.Cleanup(func() { assert.NoError(t, Unpin(paths)) })
+	return paths
+}
+
+func inside(t *testing.T, paths backend.Namespaces, work func() error) {
+	t.Helper()
+	paths.User = ""
+	require.NoError(t, onSpareThread(func() error {
+		if err := join(paths); err != nil {
+			return err
+		}
+		return work()
+	}))
+}
+
+func sysctlIn(t *testing.T, paths backend.Namespaces, file string) string {
+	t.Helper()
+	var text []byte
+	inside(t, paths, func() (err error) {
+		text, err = os.ReadFile("/proc/sys/" + file)
+		return err
+	})
+	return strings.Join(strings.Fields(string(text)), " ")
+}
+
+func mapped(hostID uint32) *runtimeapi.UserNamespace {
+	ids := []*runtimeapi.IDMapping{{HostId: hostID, Length: 65536}}
+	return &runtimeapi.UserNamespace{Uids: ids, Gids: ids}
+}
+
+func TestCreateNamespaces(t *testing.T) {
+	for _, withUser := range []bool{false, true} {
+		t.Run(fmt.Sprint("user namespace ", withUser), func(t *testing.T) {
+			paths := pinPaths(t, withUser)
+			require.False(t, Pinned(paths))
+			require.NoError(t, CreateNamespaces(paths, "web-0", mapped(200000)))
+			require.True(t, Pinned(paths))
+			assert.Equal(t, "web-0", sysctlIn(t, paths, "kernel/hostname"))
+
+			want := map[string]string{
+				"net/ipv4/ip_local_port_range": "20000 30000",
+				"net/ipv4/conf/lo/forwarding":  "1",
+				"kernel/shm_rmid_forced":       "1",
+				"kernel/sem":                   "250 32000 32 128",
+				"fs/mqueue/msg_max":            "77",
+				"kernel/domainname":            "example.test",
+			}
+			before := map[string]string{}
+			for file := range want {
+				before[file] = sysctlIn(t, backend.Namespaces{}, file)
+			}
+			require.NoError(t, SetSysctls(paths, want))
+			for file, value := range want {
+				assert.Equal(t, value, sysctlIn(t, paths, file), file)
+				assert.Equal(t, before[file], sysctlIn(t, backend.Namespaces{}, file), "the node's %s", file)
+			}
+
+			for _, p := range pinsOf(backend.Namespaces{Net: paths.Net, IPC: paths.IPC, UTS: paths.UTS}) {
+				assert.Equal(t, withUser, ownedBy(t, p.path, paths.User), p.kind)
+			}
+			require.NoError(t, Unpin(paths))
+			assert.False(t, Pinned(paths))
+			assert.NoFileExists(t, paths.Net)
+		})
+	}
+}
+
+func ownedBy(t *testing.T, namespace, user string) bool {
+	file, err := os.Open(namespace)
+	require.NoError(t, err)
+	defer func() { _ = file.Close() }()
+	owner, err := unix.IoctlRetInt(int(file.Fd()), unix.NS_GET_USERNS)
+	require.NoError(t, err)
+	defer func() { _ = unix.Close(owner) }()
+	return sameFile(fmt.Sprint("/proc/self/fd/", owner), user)
+}
+
+func TestNoThreadOrChildIsLeftInAPod(t *testing.T) {
+	var all sync.WaitGroup
+	for i := range 20 {
+		paths := pinPaths(t, i%2 == 0)
+		all.Go(func() { assert.NoError(t, CreateNamespaces(paths, "pod", mapped(300000))) })
+	}
+	all.Wait()
+	parent := fmt.Sprint("/proc/", os.Getpid())
+	name, err := os.Hostname()
+	require.NoError(t, err)
+	assert.NotEqual(t, "pod", name)
+	assert.EventuallyWithT(t, func(t *assert.CollectT) {
+		threads, _ := filepath.Glob(parent + "/task/*")
+		for _, thread := range threads {
+			assert.True(t, sameFile(thread+"/ns/net", parent+"/ns/net"), thread)
+		}
+	}, 20*time.Second, 10*time.Millisecond)
+	_, err = unix.Wait4(-1, nil, unix.WNOHANG, nil)
+	assert.ErrorIs(t, err, unix.ECHILD)
+}
+
+func TestBadNamespaceRequestsLeaveNothing(t *testing.T) {
+	overlapping := mapped(200000)
+	overlapping.Uids = append(overlapping.Uids, overlapping.Uids[0])
+	for name, request := range map[string]struct {
+		hostname string
+		user     *runtimeapi.UserNamespace
+	}{"hostname": {strings.Repeat("x", 65), mapped(200000)}, "uids and gids": {"pod", nil}, "overlap": {"pod", overlapping}} {
+		paths := pinPaths(t, true)
+		err := CreateNamespaces(paths, request.hostname, request.user)
+		require.ErrorIs(t, err, errclass.Invalid, name)
+		require.ErrorContains(t, err, name)
+		assert.NoFileExists(t, paths.User)
+	}
+}
+
+func TestPinsOutliveThePauseProcess(t *testing.T) {
+	pause := exec.CommandContext(t.Context(), "sleep", "600")
+	pause.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWIPC}
+	require.NoError(t, pause.Start())
+	paths := pinPaths(t, false)
+
+	require.ErrorContains(t, PinNamespaces(paths, pause.Process.Pid), "node's uts namespace")
+	assert.NoFileExists(t, paths.Net)
+
+	paths.UTS = ""
+	require.NoError(t, PinNamespaces(paths, pause.Process.Pid))
+	require.NoError(t, pause.Process.Kill())
+	require.Error(t, pause.Wait())
+	assert.True(t, Pinned(paths))
+	inside(t, paths, func() error {
+		lo, err := net.InterfaceByName("lo")
+		if err == nil {
+			assert.NotZero(t, lo.Flags&net.FlagUp)
+		}
+		return err
+	})
+	require.Error(t, PinNamespaces(pinPaths(t, false), pause.Process.Pid))
+}
+
+func TestDial(t *testing.T) {
+	paths := pinPaths(t, false)
+	require.NoError(t, CreateNamespaces(paths, "pod", nil))
+	for port, address := range map[int32]string{80: "127.0.0.1:80", 81: "[::1]:81"} {
+		var listener net.Listener
+		inside(t, paths, func() (err error) {
+			listener, err = new(net.ListenConfig).Listen(t.Context(), "tcp", address)
+			return err
+		})
+		conn, err := Dial(t.Context(), paths.Net, port)
+		require.NoError(t, err)
+		accepted, err := listener.Accept()
+		require.NoError(t, err)
+		assert.Equal(t, address, conn.RemoteAddr().String())
+		for _, open := range []io.Closer{conn, accepted, listener} {
+			require.NoError(t, open.Close())
+		}
+	}
+	_, err := Dial(t.Context(), paths.Net, 82)
+	require.ErrorIs(t, err, unix.ECONNREFUSED)
+	_, err = Dial(t.Context(), paths.Net, 65536)
+	require.ErrorIs(t, err, errclass.Invalid)
+	_, err = Dial(t.Context(), paths.Net+"-gone", 80)
+	require.ErrorIs(t, err, unix.ENOENT)
+}
+
+func TestValidateSysctls(t *testing.T) {
+	for _, c := range []struct {
+		name                     string
+		hostNetwork, hostIPC, ok bool
+	}{
+		{name: "net.ipv4.tcp_syncookies", hostIPC: true, ok: true},
+		{name: "net/ipv4/conf/eth0.100/rp_filter", ok: true},
+		{name: "kernel.shmmax", hostNetwork: true, ok: true},
+		{name: "net.ipv4.tcp_syncookies", hostNetwork: true},
+		{name: "kernel.domainname", hostNetwork: true},
+		{name: "fs.mqueue.msg_max", hostIPC: true},
+		{name: "vm.swappiness"},
+		{name: "kernel.hostname"},
+		{name: "net/../vm/swappiness"},
+		{name: "net.//.vm.swappiness"},
+		{name: "net..ipv4"},
+		{name: ""},
+	} {
+		err := ValidateSysctls(map[string]string{c.name: "1"}, c.hostNetwork, c.hostIPC)
+		if c.ok {
+			require.NoError(t, err, c.name)
+		} else {
+			require.ErrorIs(t, err, errclass.Invalid, c.name)
+			require.ErrorContains(t, err, c.name)
+		}
+	}
+	file, _, err := parseSysctl("net.ipv4.conf.eth0/100.rp_filter")
+	require.NoError(t, err)
+	assert.Equal(t, "net/ipv4/conf/eth0.100/rp_filter", file)
+}
+
+func TestSetSysctlsRefusals(t *testing.T) {
+	paths := pinPaths(t, false)
+	paths.IPC = ""
+	require.NoError(t, CreateNamespaces(paths, "pod", nil))
+	for name, value := range map[string]string{"kernel.shmmni": "99", "net.ipv4.no_such": "1", "net.ipv4.ip_forward": "yes", "net.ipv4.tcp_syncookies": "", "net.ipv4": "1"} {
+		err := SetSysctls(paths, map[string]string{name: value})
+		require.ErrorIs(t, err, errclass.Invalid, name)
+		require.ErrorContains(t, err, name)
+	}
+}
