@@ -68,6 +68,7 @@ type Backend struct {
 	// leases are those that a call of this process is using.
 	leases map[string]struct{}
 
+	rescuing  sync.Once
 	shims     shimGates
 	manifests manifestCache
 	// scratchDir prepares the directory for short-lived FIFOs and mounts, once.

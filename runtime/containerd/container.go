@@ -58,6 +58,8 @@ type container struct {
 
 	mu sync.Mutex
 	knowledge
+	// copies are by the name of their spool.
+	copies map[string]*spoolCopy
 }
 
 // knowledge holds pointers to values that never change. Nil means not known.
@@ -67,7 +69,6 @@ type knowledge struct {
 	exit   *exit
 	// rootfs is kept from the create to the start.
 	rootfs   []mount.Mount
-	terminal *terminalCopy
 	oomAlarm *oomAlarm
 	// drained is set once all output is in the spool, and reaped once we have deleted the task.
 	drained, reaped bool
@@ -139,6 +140,7 @@ func (b *Backend) track(ref backend.Ref) *container {
 	}
 	b.mu.Unlock()
 	c.restore.Do(func() {
+		b.rescuing.Do(func() { go b.rescueOutputs() })
 		started, ended := readNote[launch](c, launchFile), readNote[exit](c, exitFile)
 		c.learn(func(k *knowledge) { k.launch, k.exit = started, ended })
 		if started != nil && ended == nil {

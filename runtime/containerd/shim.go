@@ -25,8 +25,25 @@ type shim struct {
 	Socket string `json:"socket,omitempty"`
 	// Version is that of the task API that it serves.
 	Version int `json:"version,omitempty"`
-	// Outputs maps the descriptors by which it writes the container's output, as paths in /proc, to their files.
-	Outputs map[string]string `json:"outputs,omitempty"`
+	// Outputs are by the name of the spool file or FIFO that it writes.
+	Outputs map[string]shimOutput `json:"outputs,omitempty"`
+}
+
+// A shimOutput is one stream that a shim copies, from the container's pipe to our file.
+type shimOutput struct {
+	Pipe descriptor `json:"pipe,omitzero"`
+	File descriptor `json:"file"`
+}
+
+// A descriptor is a link in /proc/PID/fd, and where it led.
+type descriptor struct {
+	Path   string `json:"path"`
+	Target string `json:"target"`
+}
+
+func (d descriptor) open() bool {
+	target, err := os.Readlink(d.Path)
+	return err == nil && target == d.Target
 }
 
 // findShim looks at the parent of a created task.
@@ -41,7 +58,7 @@ func findShim(taskPID int, c *container) shim {
 		return shim{}
 	}
 	proc := "/proc/" + fields[1]
-	found := shim{Outputs: map[string]string{}}
+	found := shim{Outputs: map[string]shimOutput{}}
 	// It works in the bundle of the pod's first task, which is beside this one's.
 	if first, err := os.Readlink(proc + "/cwd"); err == nil {
 		found.Socket, found.Version = shimAddress(filepath.Join(filepath.Dir(first), c.id))
@@ -50,11 +67,21 @@ func findShim(taskPID int, c *container) shim {
 	if err != nil {
 		return found
 	}
-	descriptors, _ := os.ReadDir(proc + "/fd")
-	for _, descriptor := range descriptors {
-		link := proc + "/fd/" + descriptor.Name()
-		if file, _ := os.Readlink(link); filepath.Dir(file) == dir && filepath.Base(file) != stdinFIFO {
-			found.Outputs[link] = file
+	held := map[string]descriptor{}
+	entries, _ := os.ReadDir(proc + "/fd")
+	for _, entry := range entries {
+		link := proc + "/fd/" + entry.Name()
+		if target, err := os.Readlink(link); err == nil {
+			held[target] = descriptor{link, target}
+		}
+	}
+	for name, stream := range map[string]int{stdoutSpool: 1, stderrSpool: 2, terminalFIFO: 1} {
+		if file, writes := held[filepath.Join(dir, name)]; writes {
+			output := shimOutput{File: file}
+			if pipe, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", taskPID, stream)); strings.HasPrefix(pipe, "pipe:") {
+				output.Pipe = held[pipe]
+			}
+			found.Outputs[name] = output
 		}
 	}
 	return found
@@ -76,8 +103,8 @@ func shimAddress(bundle string) (socket string, version int) {
 
 // closedOutput reports whether the shim is known to have written the last of a container's output.
 func (s shim) closedOutput() bool {
-	for link, file := range s.Outputs {
-		if now, _ := os.Readlink(link); now == file {
+	for _, output := range s.Outputs {
+		if output.File.open() {
 			return false
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"time"
 
@@ -13,100 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-const (
-	// terminalBuffer is how much a terminal can print while we are down before it blocks.
-	terminalBuffer = 1 << 20
-	// attachLinger is how long an attach that leaves stdin open still shows output after its input has ended.
-	attachLinger = time.Second
-)
-
-// Spool implements backend.Backend. The shim appends to these files whether or not we run.
-func (b *Backend) Spool(ref backend.Ref) crilog.Source {
-	c := b.track(ref)
-	return crilog.Source{Stdout: c.path(stdoutSpool), Stderr: c.path(stderrSpool)}
-}
-
-func (c *container) makeStreams(stdin, terminal bool) error {
-	for _, spool := range []string{stdoutSpool, stderrSpool} {
-		if err := os.WriteFile(c.path(spool), nil, 0o600); err != nil {
-			return fmt.Errorf("make the container's output spool: %w", err)
-		}
-	}
-	for name, wanted := range map[string]bool{stdinFIFO: stdin, terminalFIFO: terminal} {
-		if wanted {
-			if err := makeFIFO(c.path(name)); err != nil && !errors.Is(err, fs.ErrExist) {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-// A terminalCopy moves a terminal's output, which the shim writes only to a FIFO, into the spool.
-type terminalCopy struct {
-	fifo *os.File
-	done chan struct{}
-}
-
-func (c *container) copyTerminal(life context.Context) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.terminal != nil {
-		return nil
-	}
-	// As a writer too, we see no end of file before the shim has opened it.
-	fifo, err := os.OpenFile(c.path(terminalFIFO), os.O_RDWR, 0)
-	if err != nil {
-		return fmt.Errorf("open the container's terminal: %w", err)
-	}
-	spool, err := os.OpenFile(c.path(stdoutSpool), os.O_WRONLY|os.O_APPEND, 0)
-	if err != nil {
-		return errors.Join(fmt.Errorf("open the container's output spool: %w", err), fifo.Close())
-	}
-	enlargePipe(fifo, terminalBuffer)
-	terminal := &terminalCopy{fifo: fifo, done: make(chan struct{})}
-	c.terminal = terminal
-	go func() {
-		defer close(terminal.done)
-		defer spool.Close()
-		defer fifo.Close()
-		defer context.AfterFunc(life, terminal.finish)()
-		buffer := make([]byte, 16<<10)
-		for left := terminalBuffer; left > 0; {
-			n, err := fifo.Read(buffer)
-			if err != nil {
-				if n = readNow(fifo, buffer); n == 0 {
-					return
-				}
-				left -= n
-			}
-			// On a full disk, output is lost rather than the container stopped.
-			_, _ = spool.Write(buffer[:n])
-		}
-	}()
-	return nil
-}
-
-// finish copies what the FIFO holds, and stops.
-func (t *terminalCopy) finish() {
-	if t != nil {
-		_ = t.fifo.SetReadDeadline(time.Now())
-		<-t.done
-	}
-}
-
-// closeFiles lets go of what was held for a running container.
-func (c *container) closeFiles() {
-	c.snapshot().terminal.finish()
-	c.learn(func(k *knowledge) {
-		k.oomAlarm.close()
-		k.terminal, k.oomAlarm = nil, nil
-	})
-}
+// attachLinger is how long an attach that leaves stdin open still shows output after its input has ended.
+const attachLinger = time.Second
 
 // Attach implements backend.Backend. The shim holds stdin open itself, so a container's input
 // outlasts an attach, and our restart.
@@ -208,10 +118,4 @@ func readNow(fifo *os.File, buffer []byte) (n int) {
 		_ = raw.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), buffer) })
 	}
 	return max(n, 0)
-}
-
-func enlargePipe(fifo *os.File, size int) {
-	if raw, err := fifo.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, size) })
-	}
 }

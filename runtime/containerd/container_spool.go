@@ -1,0 +1,156 @@
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/crilog"
+)
+
+const (
+	// pipeBuffer is how much output that we copy ourselves can wait while we are down.
+	pipeBuffer = 1 << 20
+	// rescueInterval is the longest that a container blocks after its shim met a full disk.
+	rescueInterval = 2 * time.Second
+)
+
+// Spool implements backend.Backend. The shim appends to these files whether or not we run.
+func (b *Backend) Spool(ref backend.Ref) crilog.Source {
+	c := b.track(ref)
+	return crilog.Source{Stdout: c.path(stdoutSpool), Stderr: c.path(stderrSpool)}
+}
+
+func (c *container) makeStreams(stdin, terminal bool) error {
+	for _, spool := range []string{stdoutSpool, stderrSpool} {
+		if err := os.WriteFile(c.path(spool), nil, 0o600); err != nil {
+			return fmt.Errorf("make the container's output spool: %w", err)
+		}
+	}
+	for name, wanted := range map[string]bool{stdinFIFO: stdin, terminalFIFO: terminal} {
+		if wanted {
+			if err := makeFIFO(c.path(name)); err != nil && !errors.Is(err, fs.ErrExist) {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// copyTerminal spools a terminal's output, which the shim writes only to a FIFO. As a writer too,
+// we see no end of file before the shim has opened it.
+func (c *container) copyTerminal(life context.Context) error {
+	return c.copyToSpool(life, c.path(terminalFIFO), os.O_RDWR, stdoutSpool)
+}
+
+// rescueOutput takes over the streams that the shim has given up. It does so for good at its first
+// failed write, as on a full disk, and the container would then block for ever.
+func (c *container) rescueOutput(life context.Context) {
+	seen := c.snapshot()
+	if seen.launch == nil || seen.drained || seen.reaped {
+		return
+	}
+	for spool, output := range seen.launch.Shim.Outputs {
+		if !output.File.open() && output.Pipe.open() {
+			// A stream that simply ended makes a copy that ends at once.
+			_ = c.copyToSpool(life, output.Pipe.Path, os.O_RDONLY|unix.O_NONBLOCK, spool)
+		}
+	}
+}
+
+func (b *Backend) rescueOutputs() {
+	ticker := time.NewTicker(rescueInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-b.life.Done():
+			return
+		case <-ticker.C:
+		}
+		b.mu.Lock()
+		containers := slices.Collect(maps.Values(b.containers))
+		b.mu.Unlock()
+		for _, c := range containers {
+			if c.snapshot().exit == nil {
+				c.rescueOutput(b.life)
+			}
+		}
+	}
+}
+
+// A spoolCopy moves output from a pipe into a spool file.
+type spoolCopy struct {
+	pipe *os.File
+	done chan struct{}
+}
+
+// copyToSpool starts a copy, unless that spool has had one.
+func (c *container) copyToSpool(life context.Context, pipePath string, flags int, spoolName string) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.copies[spoolName] != nil {
+		return nil
+	}
+	pipe, err := os.OpenFile(pipePath, flags, 0)
+	if err != nil {
+		return fmt.Errorf("open the container's output: %w", err)
+	}
+	spool, err := os.OpenFile(c.path(spoolName), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return errors.Join(fmt.Errorf("open the container's output spool: %w", err), pipe.Close())
+	}
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, pipeBuffer) })
+	}
+	started := &spoolCopy{pipe: pipe, done: make(chan struct{})}
+	if c.copies == nil {
+		c.copies = map[string]*spoolCopy{}
+	}
+	c.copies[spoolName] = started
+	go started.run(life, spool)
+	return nil
+}
+
+func (s *spoolCopy) run(life context.Context, spool *os.File) {
+	defer close(s.done)
+	defer spool.Close()
+	defer s.pipe.Close()
+	defer context.AfterFunc(life, s.finish)()
+	buffer := make([]byte, 16<<10)
+	for left := pipeBuffer; left > 0; {
+		n, err := s.pipe.Read(buffer)
+		if err != nil {
+			if n = readNow(s.pipe, buffer); n == 0 {
+				return
+			}
+			left -= n
+		}
+		// On a full disk, output is lost rather than the container stopped.
+		_, _ = spool.Write(buffer[:n])
+	}
+}
+
+// finish copies what the pipe holds, and stops.
+func (s *spoolCopy) finish() {
+	_ = s.pipe.SetReadDeadline(time.Now())
+	<-s.done
+}
+
+// closeFiles lets go of what was held for a running container.
+func (c *container) closeFiles() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, running := range c.copies {
+		running.finish()
+	}
+	c.oomAlarm.close()
+	c.copies, c.oomAlarm = nil, nil
+}

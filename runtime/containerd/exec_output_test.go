@@ -1,0 +1,67 @@
+package containerd
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+type writerFunc func([]byte) (int, error)
+
+func (f writerFunc) Write(data []byte) (int, error) { return f(data) }
+
+// pumpAfterExit runs a pump whose command has ended, while a background child still holds the pipe.
+func pumpAfterExit(t *testing.T, to io.Writer, fill func(*os.File)) error {
+	t.Helper()
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer reader.Close()
+	defer writer.Close()
+	fill(writer)
+	ctx, abort := context.WithCancelCause(t.Context())
+	defer abort(nil)
+	pump := newOutputPump(reader, to)
+	pump.processEnded()
+	pump.run(ctx, abort)
+	return context.Cause(ctx)
+}
+
+func TestSlowReaderGetsAllOutputOfAnEndedCommand(t *testing.T) {
+	printed := bytes.Repeat([]byte("x"), 60<<10)
+	var got bytes.Buffer
+	slow := writerFunc(func(data []byte) (int, error) {
+		time.Sleep(drainPatience + 50*time.Millisecond)
+		return got.Write(data)
+	})
+	require.NoError(t, pumpAfterExit(t, slow, func(pipe *os.File) {
+		_, err := pipe.Write(printed)
+		require.NoError(t, err)
+	}))
+	assert.Equal(t, len(printed), got.Len())
+}
+
+func TestTalkativeBackgroundChildIsCutOff(t *testing.T) {
+	var got bytes.Buffer
+	require.NoError(t, pumpAfterExit(t, &got, func(pipe *os.File) {
+		go func() {
+			for err := error(nil); err == nil; {
+				_, err = pipe.Write(make([]byte, 4096))
+			}
+		}()
+	}))
+	assert.Less(t, got.Len(), 2*drainBytes)
+}
+
+func TestUndeliveredOutputFailsTheCommand(t *testing.T) {
+	broken := writerFunc(func([]byte) (int, error) { return 0, io.ErrClosedPipe })
+	assert.ErrorIs(t, pumpAfterExit(t, broken, func(pipe *os.File) {
+		_, err := pipe.WriteString("x")
+		require.NoError(t, err)
+	}), io.ErrClosedPipe)
+}
