@@ -35,8 +35,9 @@ type transcoder struct {
 	rotated   checkpoint
 	rotatedAt time.Time
 	// unsaved is above zero when the cursor file, or the trimming, is behind.
-	unsaved    int
-	saveFailed bool
+	unsaved        int
+	saveFailed     bool
+	warnedOfLossAt time.Time
 }
 
 // open takes up where an earlier run left off.
@@ -122,7 +123,7 @@ func (t *transcoder) step(final bool) (bool, error) {
 		}
 	}
 	t.countLost(b.lost)
-	t.unsaved += len(b.out)
+	t.unsaved += len(b.out) + int(min(b.lost, 1))
 	if t.unsaved >= saveSize || t.at.File != before.File || t.at.precedes(before) {
 		t.save()
 	}
@@ -135,8 +136,12 @@ func (p position) precedes(q position) bool {
 }
 
 func (t *transcoder) countLost(lost int64) {
-	if lost > 0 && t.log != nil {
-		t.counters.Lost(int(lost))
+	if lost == 0 || t.log == nil {
+		return
+	}
+	t.counters.Lost(int(lost))
+	if time.Since(t.warnedOfLossAt) > time.Minute {
+		t.warnedOfLossAt = time.Now()
 		logrus.WithField("log", t.name.String()).Warnf("About %d bytes of spooled output were overwritten or damaged before they were read", lost)
 	}
 }

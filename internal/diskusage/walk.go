@@ -154,7 +154,10 @@ func (w *Walk) leave() error {
 		parent.fd = fd
 		var stat unix.Statx_t
 		if stat, err = statOpen(fd); err == nil && stat.Ino == parent.inode && w.inside(&stat) {
-			_, err = unix.Seek(fd, parent.offset, io.SeekStart)
+			// A deleted directory has no offsets, and lists as empty.
+			if stat.Nlink > 0 {
+				_, err = unix.Seek(fd, parent.offset, io.SeekStart)
+			}
 			return err
 		}
 	}

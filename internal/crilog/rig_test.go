@@ -1,0 +1,220 @@
+package crilog
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+const patience = 30 * time.Second
+
+// rig is a container's directories, and a stand-in for the daemon that writes its spool.
+type rig struct {
+	t                       testing.TB
+	source                  Source
+	logDir, log, cursorFile string
+	written, lost           atomic.Int64
+	sent                    [2]bytes.Buffer
+	maxSize, maxFiles       int
+	clock                   time.Time
+	pending                 [2][]byte
+	rotatedLogs             []string
+}
+
+func eachSpool(t *testing.T, test func(*testing.T, *rig)) {
+	for _, kind := range []string{"plain", "json"} {
+		t.Run(kind, func(t *testing.T) { test(t, newRig(t, kind)) })
+	}
+}
+
+func newRig(t testing.TB, kind string) *rig {
+	spoolDir := t.TempDir()
+	r := &rig{
+		t: t, cursorFile: filepath.Join(t.TempDir(), "cursor"), maxSize: 1 << 30, maxFiles: 1000,
+		clock:  time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC),
+		source: Source{Stdout: filepath.Join(spoolDir, "stdout"), Stderr: filepath.Join(spoolDir, "stderr")},
+	}
+	if kind == "json" {
+		r.source = Source{JSONFile: filepath.Join(spoolDir, "c-json.log")}
+	}
+	r.setLogDir(t.TempDir())
+	return r
+}
+
+func (r *rig) setLogDir(dir string) { r.logDir, r.log = dir, filepath.Join(dir, "app", "0.log") }
+
+func (r *rig) counters() Counters {
+	return Counters{Written: func(n int) { r.written.Add(int64(n)) }, Lost: func(n int) { r.lost.Add(int64(n)) }}
+}
+
+func (r *rig) manager() *Manager {
+	m, err := NewManager(r.counters())
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { require.NoError(r.t, m.Close()) })
+	return m
+}
+
+func (r *rig) follow() *Follower {
+	f, err := r.manager().Follow(r.source, r.logDir, "app/0.log", r.cursorFile)
+	require.NoError(r.t, err)
+	return f
+}
+
+// transcoder starts a run whose every step the test controls.
+func (r *rig) transcoder() *transcoder {
+	t := &transcoder{
+		counters: r.counters(), spool: r.source.open(), name: logName{r.logDir, "app/0.log"},
+		cursorFile: r.cursorFile, keep: func(at position) position { return at },
+	}
+	require.NoError(r.t, t.open())
+	return t
+}
+
+func (r *rig) drain(t *transcoder, final bool) {
+	for more := true; more; {
+		var err error
+		more, err = t.step(final)
+		require.NoError(r.t, err)
+	}
+}
+
+func (r *rig) append(path string, data []byte) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	require.NoError(r.t, err)
+	_, err = file.Write(data)
+	require.NoError(r.t, err)
+	require.NoError(r.t, file.Close())
+}
+
+// print is the container writing to a stream.
+func (r *rig) print(stream int, text string) {
+	r.sent[stream].WriteString(text)
+	if r.source.JSONFile == "" {
+		r.append([2]string{r.source.Stdout, r.source.Stderr}[stream], []byte(text))
+		return
+	}
+	rest := append(r.pending[stream], text...)
+	var records []byte
+	for {
+		end := bytes.IndexByte(rest[:min(len(rest), maxPiece)], '\n') + 1
+		if end == 0 && len(rest) < maxPiece {
+			break
+		}
+		if end == 0 {
+			end = maxPiece
+		}
+		records, rest = append(records, r.jsonRecord(stream, rest[:end])...), rest[end:]
+	}
+	r.pending[stream] = rest
+	r.spoolJSON(records)
+}
+
+// exit is the container ending, at which Docker spools an unterminated line.
+func (r *rig) exit() {
+	for stream, rest := range r.pending {
+		if len(rest) > 0 {
+			r.spoolJSON(r.jsonRecord(stream, rest))
+		}
+	}
+	r.pending = [2][]byte{}
+}
+
+func (r *rig) jsonRecord(stream int, text []byte) []byte {
+	r.clock = r.clock.Add(time.Microsecond)
+	quoted, err := json.Marshal(string(text))
+	require.NoError(r.t, err)
+	return fmt.Appendf(nil, `{"log":%s,"stream":%q,"time":%q}`+"\n", quoted, streamNames[stream], r.clock.Format(time.RFC3339Nano))
+}
+
+func (r *rig) spoolJSON(records []byte) {
+	if info, err := os.Stat(r.source.JSONFile); err == nil && info.Size() >= int64(r.maxSize) {
+		r.rotateSpool()
+	}
+	r.append(r.source.JSONFile, records)
+}
+
+func (r *rig) rotateSpool() {
+	name := func(n int) string { return strings.TrimSuffix(r.source.JSONFile+"."+strconv.Itoa(n), ".0") }
+	oldest := 0
+	for ; oldest < r.maxFiles-1; oldest++ {
+		if _, err := os.Stat(name(oldest)); err != nil {
+			break
+		}
+	}
+	_ = os.Remove(name(oldest))
+	for n := oldest; n > 0; n-- {
+		require.NoError(r.t, os.Rename(name(n-1), name(n)))
+	}
+}
+
+// renameLog is the first half of kubelet's rotation.
+func (r *rig) renameLog() {
+	r.rotatedLogs = append(r.rotatedLogs, r.log+"."+strconv.Itoa(len(r.rotatedLogs)))
+	require.NoError(r.t, os.Rename(r.log, r.rotatedLogs[len(r.rotatedLogs)-1]))
+}
+
+// renameLogBack is what kubelet does when a reopen fails.
+func (r *rig) renameLogBack() {
+	last := len(r.rotatedLogs) - 1
+	require.NoError(r.t, os.Rename(r.rotatedLogs[last], r.log))
+	r.rotatedLogs = r.rotatedLogs[:last]
+}
+
+// logged reads all the log files as kubelet would, and returns each stream's text.
+func (r *rig) logged() [2]string {
+	var streams [2]strings.Builder
+	for _, name := range append(r.rotatedLogs[:len(r.rotatedLogs):len(r.rotatedLogs)], r.log) {
+		text, err := os.ReadFile(name)
+		require.NoError(r.t, err)
+		for line := range strings.Lines(string(text[:bytes.LastIndexByte(text, '\n')+1])) {
+			fields := strings.SplitN(line, " ", 4)
+			_, err := time.Parse(time.RFC3339Nano, fields[0])
+			if err != nil || len(fields) != 4 || len(fields[3]) > maxPiece+1 {
+				r.t.Fatalf("bad record %.100q", line)
+			}
+			if fields[2] == "P" {
+				fields[3] = strings.TrimSuffix(fields[3], "\n")
+			}
+			streams[map[string]int{"stdout": stdout, "stderr": stderr}[fields[1]]].WriteString(fields[3])
+		}
+	}
+	return [2]string{streams[stdout].String(), streams[stderr].String()}
+}
+
+func (r *rig) awaitLogged(stream int, want string) {
+	r.t.Helper()
+	for deadline := time.Now().Add(patience); r.logged()[stream] != want; time.Sleep(5 * time.Millisecond) {
+		require.True(r.t, time.Now().Before(deadline), "the log holds %.200q", r.logged()[stream])
+	}
+}
+
+// requireExact checks that the log holds all that was printed, once and in order.
+func (r *rig) requireExact() {
+	r.t.Helper()
+	for stream, got := range r.logged() {
+		want := r.sent[stream].String()
+		same := 0
+		for same < min(len(want), len(got)) && want[same] == got[same] {
+			same++
+		}
+		require.True(r.t, got == want, "%s differs at byte %d: want %.60q, got %.60q", streamNames[stream], same, want[same:], got[same:])
+	}
+	require.Zero(r.t, r.lost.Load())
+}
+
+func numbered(from, to int) string {
+	var text strings.Builder
+	for n := from; n < to; n++ {
+		fmt.Fprintf(&text, "line %d\n", n)
+	}
+	return text.String()
+}
