@@ -94,7 +94,9 @@ func (d *daemon) create(ctx context.Context, request *container.CreateRequest, n
 		},
 		func(late container.CreateResponse) { d.discard(ctx, late.ID) })
 	for _, warning := range created.Warnings {
-		logrus.WithField("container", created.ID).Warn("Docker warns: ", warning)
+		if _, logged := d.warned.LoadOrStore(warning, true); !logged {
+			logrus.WithField("container", created.ID).Warn("Docker warns: ", warning)
+		}
 	}
 	return created.ID, err
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/docker/docker/api/types"
@@ -19,8 +20,9 @@ import (
 
 const (
 	// drainPatience covers the two seconds for which Docker waits, after a command has exited, for
-	// its background children to close the streams. Docker does not give the exit code before that.
-	drainPatience = 3 * time.Second
+	// its background children to close the streams. Docker does not give the exit code before that,
+	// and may spend as long on an earlier exec first.
+	drainPatience = 5 * time.Second
 	// cancelPatience is how long a cancelled call waits for the kill, which then goes on without it.
 	cancelPatience = 500 * time.Millisecond
 )
@@ -96,7 +98,7 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 	case <-s.copied:
 		if err = s.copyErr; err == nil {
 			var result container.ExecInspect
-			if result, err = e.inspectUntil(ctx, func(state container.ExecInspect) bool { return !state.Running }); err == nil {
+			if result, err = e.inspectUntil(ctx, hasEnded); err == nil {
 				return result, nil
 			}
 		}
@@ -132,6 +134,10 @@ func (e execution) kill(ctx context.Context) *container.ExecInspect {
 	defer cancel()
 	// Docker answers our start request before it starts the process.
 	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || state.ExitCode != 0 })
+	if err == nil && state.Running && errors.Is(syscall.Kill(state.Pid, 0), syscall.ESRCH) {
+		// Docker handles a container's exits one at a time, and has not come to this one.
+		state, err = e.inspectUntil(ctx, hasEnded)
+	}
 	if err == nil && !state.Running {
 		return &state
 	}
@@ -152,9 +158,11 @@ func (e execution) runningPID(ctx context.Context) (int, error) {
 	return state.Pid, err
 }
 
+func hasEnded(state container.ExecInspect) bool { return !state.Running }
+
 // inspectUntil nearly always asks once. It asks again only in the moments when Docker's record lags.
 func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecInspect) bool) (container.ExecInspect, error) {
-	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
 		state, err := ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
 		if err != nil || ready(state) {
 			return state, err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/docker/docker/api/types"
@@ -19,14 +20,15 @@ import (
 
 // The first API version with each feature.
 const (
-	apiOldest            = "1.41"
-	apiBoundedPrivileges = "1.42"
-	apiAnnotations       = "1.43"
-	apiRecursiveReadOnly = "1.44"
-	apiImageMounts       = "1.48"
+	apiOldest              = "1.41"
+	apiBoundedPrivileges   = "1.42"
+	apiAnnotations         = "1.43"
+	apiRecursiveReadOnly   = "1.44"
+	apiCompleteImageEvents = "1.48"
+	apiImageMounts         = "1.48"
 )
 
-// daemon is one connection, and what was learnt when it was made. It never changes.
+// daemon is one connection, and what was learnt when it was made. Those facts never change.
 type daemon struct {
 	api       *client.Client
 	transport *http.Transport
@@ -37,6 +39,10 @@ type daemon struct {
 	facts   *backend.Facts
 	// snapshotter is nil unless the daemon keeps its images in containerd, and says where that is.
 	snapshotter *snapshotter
+
+	lookups imageLookups
+	// warned holds the daemon's warnings that are in our log: it repeats them for every container.
+	warned sync.Map
 }
 
 // Connect replaces any earlier connection and describes the daemon.

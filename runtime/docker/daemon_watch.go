@@ -26,9 +26,8 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 		filter.Add("event", string(action))
 	}
 	// The daemon answers before it subscribes. Asking for a replay from now closes that gap.
-	now := time.Now()
-	since := fmt.Sprintf("%d.%09d", now.Unix(), now.Nanosecond())
-	messages, failed := d.api.Events(ctx, events.ListOptions{Since: since, Filters: filter})
+	messages, failed := d.api.Events(ctx, events.ListOptions{Since: eventTime(time.Now()), Filters: filter})
+	go d.watchImages(ctx)
 
 	ended := make(chan error, 1)
 	go func() {
@@ -47,6 +46,8 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 	}()
 	return ended, nil
 }
+
+func eventTime(t time.Time) string { return fmt.Sprintf("%d.%09d", t.Unix(), t.Nanosecond()) }
 
 // List returns every container that carries our owner label.
 func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/distribution/reference"
 	"github.com/docker/docker/api/types/image"
@@ -20,7 +21,10 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 	if err != nil {
 		return nil, err
 	}
-	found, err := b.inspectImage(ctx, d, name)
+	found := d.recallImage(ctx, name)
+	if found == nil {
+		found, err = b.inspectImage(ctx, d, name)
+	}
 	if err == nil && b.images.hides(found) {
 		return nil, errclass.NotFound.Errorf("image %s was removed", name)
 	}
@@ -28,6 +32,7 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 }
 
 func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*backend.Image, error) {
+	asked := time.Now()
 	inspected, err := ask(d, "image_inspect", func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) })
 	if err != nil {
 		return nil, err
@@ -42,6 +47,8 @@ func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*ba
 		found.Config = inspected.Config.ImageConfig
 	}
 	b.images.edit(found.ID, func(entry *imageEntry) { entry.inspected = found })
+	d.lookups.put(name, imageLookup{found, asked})
+	d.lookups.put(found.ID, imageLookup{found, asked})
 	return found, nil
 }
 
