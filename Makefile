@@ -50,3 +50,5 @@ lint:
 
 clean:
 	rm -rf bin
+
+include packaging/targets.mk

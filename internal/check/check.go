@@ -9,6 +9,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/network"
 )
 
 // Level is how much a finding matters.
@@ -37,21 +38,12 @@ type Daemon interface {
 	Image(ctx context.Context, name string) (*backend.Image, error)
 }
 
-// Network is the CNI configuration that pods would get.
-type Network struct {
-	File, Name string
-	Plugins    []Plugin
-}
-
-// Plugin is a CNI plugin and where it was found. Path is empty if it was not.
-type Plugin struct{ Name, Path string }
-
 // Node is what there is to look at.
 type Node struct {
 	Config *config.Config
 	Daemon Daemon
 	// Network returns what it could learn, and what is wrong.
-	Network func(context.Context) (Network, error)
+	Network func(context.Context) (network.Report, error)
 	// Files is the node's root directory.
 	Files fs.FS
 	// SavedDriver returns the cgroup driver that the server has saved, if any.
@@ -72,7 +64,7 @@ func Run(ctx context.Context, node Node) *Report {
 	facts := r.daemon(ctx, node)
 	r.cgroups(node)
 	r.cgroupDriver(node, facts)
-	r.network(ctx, node)
+	r.cni(ctx, node)
 	r.forwarding(node)
 	r.propagation(node)
 	r.swap(node)

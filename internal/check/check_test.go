@@ -13,6 +13,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/network"
 )
 
 // machine is a sound systemd node, for the faults that a test cannot give a real kernel.
@@ -53,7 +54,7 @@ func (m *machine) Image(context.Context, string) (*backend.Image, error) {
 func (m *machine) check(ctx context.Context) *Report {
 	return Run(ctx, Node{
 		Config: m.config, Daemon: m, Files: m.files, KubeletDir: "/var/lib/kubelet",
-		Network:     func(context.Context) (Network, error) { return Network{File: "/10.conflist", Name: "pods"}, nil },
+		Network:     func(context.Context) (network.Report, error) { return network.Report{Network: "pods"}, nil },
 		SavedDriver: func() (string, error) { return m.saved, nil },
 	})
 }

@@ -8,18 +8,18 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-func (r *Report) network(ctx context.Context, node Node) {
+func (r *Report) cni(ctx context.Context, node Node) {
 	const check = "cni"
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	network, err := node.Network(ctx)
-	if network.File != "" {
-		r.ok(check, "network %q from %s", network.Name, network.File)
+	if network.Network != "" {
+		r.ok(check, "network %q (CNI %s) from %s", network.Network, network.CNIVersion, network.File)
 	}
 	fix := "Install the cluster's network add-on, or put a valid configuration in " + node.Config.CNIConfDir + "."
 	for _, plugin := range network.Plugins {
 		if plugin.Path != "" {
-			r.ok(check, "plugin %s is %s", plugin.Name, plugin.Path)
+			r.ok(check, "plugin %s is %s", plugin.Type, plugin.Path)
 		} else {
 			fix = "Install the plugin (the standard ones are in containernetworking-plugins), or add its directory to cni-bin-dir."
 		}

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/network"
+	"github.com/criserver/criserver/runtime/containerd"
+	"github.com/criserver/criserver/runtime/docker"
+)
+
+// daemonBackend runs containers and keeps images on one daemon.
+type daemonBackend interface {
+	backend.Backend
+	backend.ImageStore
+}
+
+// newBackend neither contacts the daemon nor writes to disk. observe may be nil.
+func newBackend(settings *config.Config, dirs directories, observe backend.Observer) (daemonBackend, error) {
+	if settings.Backend == config.Docker {
+		return docker.New(docker.Options{
+			Endpoint:    settings.DockerEndpoint,
+			Owner:       dirs.root,
+			SpoolBytes:  settings.DockerSpoolSize,
+			CDISpecDirs: settings.CDISpecDirs,
+			Observe:     observe,
+		})
+	}
+	var handlers []containerd.Handler
+	for _, name := range slices.Sorted(maps.Keys(settings.RuntimeHandlers)) {
+		handler := settings.RuntimeHandlers[name]
+		handlers = append(handlers, containerd.Handler{Name: name, Type: handler.Type, Binary: handler.Binary, Snapshotter: handler.Snapshotter})
+	}
+	return containerd.New(containerd.Options{
+		Endpoint:    settings.ContainerdEndpoint,
+		Namespace:   settings.ContainerdNamespace,
+		Owner:       dirs.root,
+		Snapshotter: settings.ContainerdSnapshotter,
+		RootDir:     filepath.Join(dirs.root, "containerd"),
+		RunDir:      filepath.Join(dirs.run, "containerd"),
+		Handlers:    handlers,
+		HostsDirs:   settings.ContainerdHostsDirs,
+		CDISpecDirs: settings.CDISpecDirs,
+		LabelKind:   settings.Pause == config.PauseAlways,
+		Observe:     observe,
+	})
+}
+
+func newCNI(settings *config.Config, dirs directories, observe backend.Observer) *network.CNI {
+	return network.NewCNI(network.Options{
+		BinDirs:  settings.CNIBinDirs,
+		ConfDir:  settings.CNIConfDir,
+		CacheDir: settings.CNICacheDir,
+		Timeout:  settings.CNITimeout,
+		Owner:    dirs.root,
+		Observe:  observe,
+	})
+}

@@ -1,0 +1,34 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+
+	"github.com/criserver/criserver/internal/config"
+)
+
+// directories are the server's own, with no link in them. root marks our containers and network
+// attachments, so every spelling of it must give the same mark.
+type directories struct{ root, run string }
+
+func resolveDirectories(settings *config.Config) (dirs directories, err error) {
+	if dirs.root, err = resolveLinks(settings.RootDirectory); err != nil {
+		return dirs, fmt.Errorf("root-directory: %w", err)
+	}
+	if dirs.run, err = resolveLinks(settings.RunDirectory); err != nil {
+		return dirs, fmt.Errorf("run-directory: %w", err)
+	}
+	return dirs, nil
+}
+
+// resolveLinks resolves the links in an absolute path whose last parts may not exist yet.
+func resolveLinks(path string) (string, error) {
+	resolved, err := filepath.EvalSymlinks(path)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return resolved, err
+	}
+	parent, err := resolveLinks(filepath.Dir(path))
+	return filepath.Join(parent, filepath.Base(path)), err
+}

@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/signal"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/sirupsen/logrus"
+	"google.golang.org/grpc"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/rpc"
+	"github.com/criserver/criserver/metrics"
+)
+
+const (
+	// drainTimeout is how long calls in flight may finish after SIGTERM. The next start undoes or completes the rest.
+	drainTimeout = 10 * time.Second
+	// workersTimeout keeps a worker that is stuck on a disk or a daemon from holding up a restart.
+	workersTimeout    = 5 * time.Second
+	httpHeaderTimeout = 10 * time.Second
+	httpIdleTimeout   = 2 * time.Minute
+)
+
+// serve runs the server until ctx ends.
+func serve(ctx context.Context, settings *config.Config) error {
+	// cri-dockerd's unit sends SIGHUP to reload, and a log reader may go away: neither may end a node's runtime.
+	// They are caught, since the plugins that we run would inherit an ignored signal.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE)
+
+	s := &server{settings: settings}
+	defer s.close()
+	if err := s.claim(ctx); err != nil {
+		return err
+	}
+	if err := s.assemble(ctx); err != nil {
+		return err
+	}
+	return s.run(ctx)
+}
+
+func (s *server) run(ctx context.Context) error {
+	// Any part that stops by itself stops the whole server.
+	failure := make(chan error, 1)
+	watch := func(part string, run func() error) {
+		err := run()
+		if err == nil {
+			err = errors.New("stopped unexpectedly")
+		}
+		select {
+		case failure <- fmt.Errorf("%s: %w", part, err):
+		default:
+		}
+	}
+
+	// The workers outlive ctx, because the calls being drained depend on them.
+	workersCtx, stopWorkers := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopWorkers()
+	var workers sync.WaitGroup
+	workers.Go(func() { s.cni.Run(workersCtx) })
+	workers.Go(func() { s.stats.Run(workersCtx) })
+	workers.Go(func() { watch("runtime", func() error { return s.runtime.Run(workersCtx) }) })
+
+	go watch("streaming server", func() error { return s.streams.Serve(s.runtime.Streaming()) })
+	if s.metricsListener != nil {
+		web := s.newMetricsServer()
+		s.closers = append(s.closers, web.Close)
+		go watch("metrics server", func() error { return web.Serve(s.metricsListener) })
+		logrus.WithField("address", s.metricsListener.Addr().String()).Info("Serving metrics")
+	}
+	cri := grpc.NewServer(rpc.ServerOptions(s.metrics.UnaryInterceptor(), s.metrics.StreamInterceptor())...)
+	runtimeapi.RegisterRuntimeServiceServer(cri, s.runtime)
+	runtimeapi.RegisterImageServiceServer(cri, s.images)
+	for _, listener := range s.criListeners {
+		go watch("CRI server", func() error { return cri.Serve(listener) })
+		logrus.WithFields(logrus.Fields{"socket": listener.Addr().String(), "backend": s.settings.Backend, "version": buildVersion()}).Info("Serving CRI")
+	}
+	notifySystemd(daemon.SdNotifyReady)
+
+	var err error
+	select {
+	case <-ctx.Done():
+	case err = <-failure:
+	}
+	logrus.Info("Stopping; pods keep running")
+	notifySystemd(daemon.SdNotifyStopping)
+	s.runtime.EndStreams()
+	if !finishesWithin(drainTimeout, cri.GracefulStop) {
+		logrus.Warnf("Cancelling the calls that did not finish within %s", drainTimeout)
+		// Stop can wait behind GracefulStop for a handler that is stuck.
+		go cri.Stop()
+	}
+	stopWorkers()
+	if !finishesWithin(workersTimeout, workers.Wait) {
+		logrus.Warnf("Background work did not stop within %s", workersTimeout)
+	}
+	return err
+}
+
+func (s *server) newMetricsServer() *http.Server {
+	return &http.Server{
+		Handler:           s.metrics.Handler(metrics.Sources{Pods: s.runtime.Pods, Stats: s.stats, Ready: s.runtime.Ready, Config: s.settings.JSON}),
+		ReadHeaderTimeout: httpHeaderTimeout,
+		IdleTimeout:       httpIdleTimeout,
+	}
+}
+
+func finishesWithin(limit time.Duration, work func()) bool {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		work()
+	}()
+	select {
+	case <-done:
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}
+
+func notifySystemd(state string) {
+	if _, err := daemon.SdNotify(false, state); err != nil {
+		logrus.WithError(err).Warn("systemd could not be told " + state)
+	}
+}
