@@ -44,9 +44,6 @@ func (d *daemon) confine(host *container.HostConfig, security *backend.Security,
 	host.ReadonlyRootfs = context.GetReadonlyRootfs()
 	if context.GetPrivileged() {
 		host.Privileged, host.CgroupnsMode = true, container.CgroupnsModeHost
-	} else {
-		// Where a list is nil, Docker's own applies.
-		host.MaskedPaths, host.ReadonlyPaths = context.GetMaskedPaths(), context.GetReadonlyPaths()
 	}
 
 	seccomp, err := d.seccompOptions(security.Seccomp)

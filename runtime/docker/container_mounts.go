@@ -10,8 +10,6 @@ import (
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/mount"
-	"github.com/opencontainers/selinux/go-selinux/label"
-	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -42,11 +40,6 @@ func (b *Backend) addMounts(ctx context.Context, d *daemon, request *container.C
 func (d *daemon) hostMount(p *backend.Process, m *runtimeapi.Mount, stage *stage) (mount.Mount, error) {
 	if handler, _ := d.facts.Handler(p.Pod.Handler); m.GetRecursiveReadOnly() && !handler.RecursiveReadOnly {
 		return mount.Mount{}, d.tooOld("recursive_read_only", "Docker 25 with runc 1.1 on Linux 5.12")
-	}
-	if m.GetSelinuxRelabel() && p.Security.MountLabel != "" && d.securityOption("selinux") != "" {
-		if err := label.Relabel(m.GetHostPath(), p.Security.MountLabel, false); err != nil && !errors.Is(err, unix.ENOTSUP) {
-			return mount.Mount{}, fmt.Errorf("selinux_relabel: %w", err)
-		}
 	}
 	// Docker's JSON cannot carry a path that is not UTF-8, to which a link may have led.
 	if len(m.GetMountOptions()) == 0 && utf8.ValidString(m.GetHostPath()) {

@@ -172,8 +172,14 @@ func (b *Backend) containerRequest(d *daemon, c *backend.Container) (*container.
 	if b.isDefaultUser(c) {
 		config.User = ""
 	}
-	if err := d.confine(host, &c.Security, c.Config.GetLinux().GetSecurityContext()); err != nil {
+	security := c.Config.GetLinux().GetSecurityContext()
+	if err := d.confine(host, &c.Security, security); err != nil {
 		return nil, err
+	}
+	if !security.GetPrivileged() {
+		// An empty list is how kubelet asks for an unmasked /proc. For a nil one, Docker would use its own.
+		host.MaskedPaths = append([]string{}, security.GetMaskedPaths()...)
+		host.ReadonlyPaths = append([]string{}, security.GetReadonlyPaths()...)
 	}
 	host.LogConfig = container.LogConfig{Type: "json-file", Config: map[string]string{
 		"max-size": strconv.FormatInt(max(b.options.SpoolBytes/spoolFiles, 1), 10),

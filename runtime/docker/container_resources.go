@@ -12,7 +12,6 @@ import (
 	"strings"
 
 	"github.com/docker/docker/api/types/container"
-	"github.com/sirupsen/logrus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -108,7 +107,7 @@ func (known *remembered) limitOnce(ref backend.Ref, pid int) error {
 	return err
 }
 
-// Update applies a whole new set of resources. After an error the old ones hold.
+// Update applies a whole new set of resources.
 func (b *Backend) Update(ctx context.Context, ref backend.Ref, r *runtimeapi.LinuxContainerResources) error {
 	d, err := b.daemon()
 	if err != nil {
@@ -138,19 +137,11 @@ func (b *Backend) Update(ctx context.Context, ref backend.Ref, r *runtimeapi.Lin
 	}
 	// Docker's update may have reset these files, so they are written even if they are unchanged.
 	saved := loadRecord(ref)
-	oldFiles := saved.CgroupFiles
+	if err := writeCgroup(before.State.Pid, ref.ID, files); err != nil || maps.Equal(files, saved.CgroupFiles) {
+		return err
+	}
 	saved.CgroupFiles = files
-	if err = writeCgroup(before.State.Pid, ref.ID, files); err == nil && !maps.Equal(files, oldFiles) {
-		err = saved.save(ref)
-	}
-	if err != nil {
-		undo, cancel := cleanupContext(ctx)
-		defer cancel()
-		if err := errors.Join(d.update(undo, ref.ID, before.HostConfig.Resources), writeCgroup(before.State.Pid, ref.ID, oldFiles)); err != nil {
-			logrus.WithError(err).WithField("container", ref.ID).Warn("The old resources were not restored after a failed update")
-		}
-	}
-	return err
+	return saved.save(ref)
 }
 
 // canUpdate refuses to lift a limit that Docker would keep, since it reads zero as "unchanged".

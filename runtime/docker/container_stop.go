@@ -78,10 +78,16 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 		}
 	}
 	for _, id := range ids {
+		known := b.containers.peek(id)
+		if known != nil && signalDirectly(ctx, int(known.hostPID.Load()), id, syscall.SIGKILL) {
+			// A forced removal that overtakes Docker's handling of the exit can fail.
+			if err := tell(d, "container_wait", func() error { return d.wait(ctx, id, container.WaitConditionNotRunning) }); errclass.NotFound.Ignore(err) != nil {
+				return err
+			}
+		}
 		if err := d.remove(ctx, id); err != nil {
 			return err
 		}
-		known := b.containers.peek(id)
 		b.containers.forget(id)
 		if known != nil && known.imageID.Load() != nil {
 			b.finishRemoval(ctx, d, *known.imageID.Load())
@@ -105,21 +111,25 @@ func (b *Backend) findByKey(ctx context.Context, key string) ([]string, error) {
 func (d *daemon) remove(ctx context.Context, id string) error {
 	err := tell(d, "container_remove", func() error {
 		err := d.api.ContainerRemove(ctx, id, container.RemoveOptions{Force: true, RemoveVolumes: true})
-		if !says(err, "already in progress") {
-			return err
+		if says(err, "already in progress") {
+			return d.wait(ctx, id, container.WaitConditionRemoved)
 		}
-		removed, failed := d.api.ContainerWait(ctx, id, container.WaitConditionRemoved)
-		select {
-		case result := <-removed:
-			if result.Error != nil {
-				return errors.New(result.Error.Message)
-			}
-			return nil
-		case err := <-failed:
-			return err
-		}
+		return err
 	})
 	return errclass.NotFound.Ignore(err)
+}
+
+func (d *daemon) wait(ctx context.Context, id string, condition container.WaitCondition) error {
+	reached, failed := d.api.ContainerWait(ctx, id, condition)
+	select {
+	case result := <-reached:
+		if result.Error != nil && condition == container.WaitConditionRemoved {
+			return errors.New(result.Error.Message)
+		}
+		return nil
+	case err := <-failed:
+		return err
+	}
 }
 
 // discard removes a container that nobody waits for. If it fails, the core finds it by its labels.
