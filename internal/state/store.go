@@ -41,7 +41,7 @@ func Open(root string) (*Store, error) {
 	}
 	s := &Store{root: root, lock: lock}
 	s.Pods.dir, s.Containers.dir = filepath.Join(root, "pods"), filepath.Join(root, "containers")
-	if _, err = s.Node(); err == nil {
+	if _, err = ReadNode(root); err == nil {
 		err = errors.Join(lock.Chmod(0o700), os.MkdirAll(s.Pods.dir, 0o700), os.MkdirAll(s.Containers.dir, 0o700))
 	}
 	if err != nil {
@@ -73,10 +73,11 @@ func (s *Store) Root() string { return s.root }
 // Close releases the lock.
 func (s *Store) Close() error { return s.lock.Close() }
 
-// Node reads the node's record. A missing or damaged one reads as empty: the daemon can tell us again.
-func (s *Store) Node() (*statev1.Node, error) {
+// ReadNode reads the node's record, and needs no lock. A missing or damaged one reads as empty: the
+// daemon can tell us again.
+func ReadNode(root string) (*statev1.Node, error) {
 	node := &statev1.Node{}
-	err := read(filepath.Join(s.root, nodeFile), node)
+	err := read(filepath.Join(root, nodeFile), node)
 	if errors.Is(err, errDamaged) {
 		logrus.WithError(err).Warn("Ignoring the saved facts about the node")
 	} else if !errors.Is(err, fs.ErrNotExist) {

@@ -1,0 +1,60 @@
+package confine
+
+import (
+	"fmt"
+
+	"github.com/containerd/containerd/v2/pkg/apparmor"
+	"github.com/containerd/containerd/v2/pkg/cap"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+// Node is what the kernel here offers.
+type Node struct {
+	// Held are the capabilities that we have, and so the most that a container can get.
+	Held     []string
+	AppArmor bool
+}
+
+// Probe looks at this node.
+func Probe() (Node, error) {
+	held, err := cap.Current()
+	if err != nil {
+		return Node{}, fmt.Errorf("read our own capabilities: %w", err)
+	}
+	return Node{Held: held, AppArmor: apparmor.HostSupports()}, nil
+}
+
+// Pause resolves the confinement of a pod's pause container, which needs no capability.
+func (n Node) Pause(context *runtimeapi.LinuxSandboxSecurityContext, pod Labels) (backend.Security, error) {
+	security := backend.Security{ProcessLabel: pod.Process, MountLabel: pod.Mount}
+	var err error
+	if security.Seccomp, err = seccomp(context.GetSeccomp(), legacyField(context, "seccomp_profile_path")); err != nil {
+		return security, err
+	}
+	security.AppArmor, err = n.appArmor(context.GetApparmor(), "")
+	return security, err
+}
+
+// Container resolves the confinement of a workload. Privileged lifts all of it.
+func (n Node) Container(context *runtimeapi.LinuxContainerSecurityContext, pod Labels) (backend.Security, error) {
+	var security backend.Security
+	var err error
+	if security.Capabilities, security.Ambient, err = n.Capabilities(context.GetCapabilities(), context.GetPrivileged()); err != nil {
+		return security, err
+	}
+	if context.GetPrivileged() {
+		security.Seccomp, security.AppArmor = unconfined, unconfined
+		return security, nil
+	}
+	if security.Seccomp, err = seccomp(context.GetSeccomp(), legacyField(context, "seccomp_profile_path")); err != nil {
+		return security, err
+	}
+	if security.AppArmor, err = n.appArmor(context.GetApparmor(), legacyField(context, "apparmor_profile")); err != nil {
+		return security, err
+	}
+	labels, err := pod.with(context.GetSelinuxOptions())
+	security.ProcessLabel, security.MountLabel = labels.Process, labels.Mount
+	return security, err
+}

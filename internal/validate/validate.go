@@ -1,0 +1,165 @@
+// Package validate refuses CRI requests that are wrong on any node. Each error names the field.
+package validate
+
+import (
+	"math"
+	"strings"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// maxNameBytes is well above Kubernetes' longest name, 253 bytes, and keeps the names within a daemon's label.
+const maxNameBytes = 512
+
+func invalid(format string, args ...any) error { return errclass.Invalid.Errorf(format, args...) }
+
+// first returns the first error: one clear sentence serves better than a list.
+func first(errs ...error) error {
+	for _, err := range errs {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func name(field, value string) error {
+	switch {
+	case value == "":
+		return invalid("%s is required", field)
+	case len(value) > maxNameBytes:
+		return invalid("%s is %d bytes long, and the limit is %d", field, len(value), maxNameBytes)
+	}
+	return text(field, value)
+}
+
+// text refuses what the kernel would cut short.
+func text(field string, values ...string) error {
+	for _, value := range values {
+		if strings.ContainsRune(value, 0) {
+			return invalid("%s holds a NUL byte", field)
+		}
+	}
+	return nil
+}
+
+func absolute(field string, paths ...string) error {
+	for _, path := range paths {
+		if !strings.HasPrefix(path, "/") {
+			return invalid("%s %q is not an absolute path", field, path)
+		}
+	}
+	return text(field, paths...)
+}
+
+func optionalAbsolute(field, path string) error {
+	if path == "" {
+		return nil
+	}
+	return absolute(field, path)
+}
+
+func enum[E ~int32](field string, value E, names map[int32]string) error {
+	if _, known := names[int32(value)]; !known {
+		return invalid("%s has the unknown value %d", field, int32(value))
+	}
+	return nil
+}
+
+func linuxOnly(field string, set bool) error {
+	if set {
+		return errclass.Unsupported.Errorf("%s is set, but criserver runs only Linux containers", field)
+	}
+	return nil
+}
+
+func ids(field string, values ...int64) error {
+	for _, id := range values {
+		if id < 0 || id > math.MaxInt32 {
+			return invalid("%s %d is outside 0 to %d", field, id, math.MaxInt32)
+		}
+	}
+	return nil
+}
+
+// securityContext is what the sandbox's and the container's have in common.
+type securityContext interface {
+	GetRunAsUser() *runtimeapi.Int64Value
+	GetRunAsGroup() *runtimeapi.Int64Value
+	GetSupplementalGroups() []int64
+	GetSupplementalGroupsPolicy() runtimeapi.SupplementalGroupsPolicy
+	GetNamespaceOptions() *runtimeapi.NamespaceOption
+}
+
+func security(context securityContext, username string) error {
+	if context.GetRunAsGroup() != nil && context.GetRunAsUser() == nil && username == "" {
+		return invalid("run_as_group (RunAsGroup) is set without run_as_user (RunAsUser) or run_as_username (RunAsUsername): set a user too")
+	}
+	if context.GetRunAsUser() != nil && username != "" {
+		return invalid("run_as_user and run_as_username are both set: choose one")
+	}
+	if strings.ContainsAny(username, ":\x00") {
+		return invalid("run_as_username %q is not a user name", username)
+	}
+	options := context.GetNamespaceOptions()
+	return first(
+		ids("run_as_user", context.GetRunAsUser().GetValue()),
+		ids("run_as_group", context.GetRunAsGroup().GetValue()),
+		ids("supplemental_groups", context.GetSupplementalGroups()...),
+		enum("supplemental_groups_policy", context.GetSupplementalGroupsPolicy(), runtimeapi.SupplementalGroupsPolicy_name),
+		enum("namespace_options.pid", options.GetPid(), runtimeapi.NamespaceMode_name),
+		untargeted("namespace_options.network", options.GetNetwork()),
+		untargeted("namespace_options.ipc", options.GetIpc()),
+		userNamespace(options.GetUsernsOptions()),
+	)
+}
+
+func untargeted(field string, mode runtimeapi.NamespaceMode) error {
+	if mode == runtimeapi.NamespaceMode_TARGET {
+		return invalid("%s cannot be TARGET: only a container's PID namespace can", field)
+	}
+	return enum(field, mode, runtimeapi.NamespaceMode_name)
+}
+
+func userNamespace(user *runtimeapi.UserNamespace) error {
+	const field = "namespace_options.userns_options"
+	switch {
+	case user == nil:
+		return nil
+	case user.GetMode() == runtimeapi.NamespaceMode_NODE:
+		if len(user.GetUids())+len(user.GetGids()) > 0 {
+			return invalid("%s has ID mappings, but its mode is NODE", field)
+		}
+		return nil
+	case user.GetMode() != runtimeapi.NamespaceMode_POD:
+		return invalid("%s.mode is %s, and must be POD or NODE", field, user.GetMode())
+	}
+	return first(podMapping(field+".uids", user.GetUids()), podMapping(field+".gids", user.GetGids()))
+}
+
+// podMapping accepts what kubelet sends and other runtimes accept: one range that starts at root.
+func podMapping(field string, ranges []*runtimeapi.IDMapping) error {
+	if len(ranges) != 1 || ranges[0].GetContainerId() != 0 {
+		return invalid("%s must be exactly one range, starting at container ID 0", field)
+	}
+	return mappings(field, ranges)
+}
+
+func mappings(field string, ranges []*runtimeapi.IDMapping) error {
+	for _, r := range ranges {
+		if r.GetLength() == 0 || uint64(max(r.GetHostId(), r.GetContainerId()))+uint64(r.GetLength()) > math.MaxUint32 {
+			return invalid("%s has a range that is empty or passes the largest ID", field)
+		}
+	}
+	return nil
+}
+
+// Command checks the command of an exec.
+func Command(command []string) error {
+	if len(command) == 0 || command[0] == "" {
+		return invalid("cmd is required")
+	}
+	return text("cmd", command...)
+}

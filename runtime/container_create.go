@@ -1,0 +1,245 @@
+package runtime
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/command"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/mounts"
+	"github.com/criserver/criserver/internal/reserve"
+	"github.com/criserver/criserver/internal/signals"
+	"github.com/criserver/criserver/internal/state"
+	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/proto/statev1"
+)
+
+// CreateContainer creates a container in a ready pod. The pod's own record stands in for sandbox_config.
+func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*runtimeapi.CreateContainerResponse, error) {
+	config := request.GetConfig()
+	if err := validate.Container(config); err != nil {
+		return nil, err
+	}
+	p, err := s.findPod(request.GetPodSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	v := p.view.Load()
+	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	if err := validate.ContainerInPod(config, v.GetConfig()); err != nil {
+		return nil, err
+	}
+	s.podNames.Used(podName(v.GetConfig().GetMetadata()), v.GetId())
+
+	digest := containerDigest(config)
+	id, err := s.containerNames.Create(ctx, containerName(v.GetId(), config.GetMetadata()), digest, func(stage func(string)) (reserve.Built, error) {
+		var c *container
+		err := s.detach(ctx, func(ctx context.Context) error {
+			// Planning touches the mounts' sources, which may hang, so it holds no lock.
+			plan, err := s.planContainer(ctx, v, config, stage)
+			if err != nil {
+				return err
+			}
+			c = newContainer(p, containerRecord(v, plan, digest))
+			stage("waiting for " + s.traits.Name)
+			return s.inReadyPod(ctx, c, func() error { return s.buildContainer(ctx, c, plan) })
+		})
+		if err != nil {
+			s.abandonContainer(ctx, c)
+			return reserve.Built{}, err
+		}
+		return reserve.Built{Commit: func() (string, error) { return s.commitContainer(ctx, c) }, Undo: func() { s.abandonContainer(ctx, c) }}, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &runtimeapi.CreateContainerResponse{ContainerId: id}, nil
+}
+
+func (p *pod) ready() error {
+	if v := p.view.Load(); p.gone.Load() || v.GetPhase() != statev1.Pod_READY {
+		return errclass.WrongState.Errorf("pod sandbox %s is not ready, and a sandbox is never reused: run a new one", v.GetId())
+	}
+	return nil
+}
+
+// inReadyPod runs work under the container's lock, while its pod cannot be stopped.
+func (s *Service) inReadyPod(ctx context.Context, c *container, work func() error) error {
+	return c.pod.lock.shared(ctx, func() error {
+		if err := c.pod.ready(); err != nil {
+			return err
+		}
+		return c.lock.exclusive(ctx, work)
+	})
+}
+
+// planContainer resolves all of a request that does not depend on the pod's processes.
+func (s *Service) planContainer(ctx context.Context, v *podView, config *runtimeapi.ContainerConfig, stage func(string)) (*backend.Container, error) {
+	security := config.GetLinux().GetSecurityContext()
+	stage("reading its image")
+	image, err := s.options.Images.Resolve(ctx, config.GetImage().GetImage())
+	if err != nil {
+		return nil, err
+	}
+	plan := &backend.Container{Config: config, Process: backend.Process{
+		Image: image, Env: command.Env(config, image.Config, v.GetHostname()), WorkingDir: command.WorkingDir(config, image.Config),
+	}}
+	if plan.Args, err = command.Args(config, image.Config); err != nil {
+		return nil, err
+	}
+	if plan.StopSignal, err = signals.Stop(config.GetStopSignal(), image.Config.StopSignal); err != nil {
+		return nil, err
+	}
+	if plan.Resources, err = s.limits.Fit(config.GetLinux().GetResources()); err != nil {
+		return nil, err
+	}
+	if plan.Security, err = s.confine.Container(security, v.selinux()); err != nil {
+		return nil, err
+	}
+	if plan.User, err = s.users.Resolve(ctx, image, security, security.GetRunAsUsername()); err != nil {
+		return nil, err
+	}
+	stage("resolving its mounts")
+	plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts())
+	return plan, err
+}
+
+func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount) ([]*runtimeapi.Mount, error) {
+	facts := s.link.Facts()
+	if handler, _ := facts.Handler(v.GetHandler()); !handler.RecursiveReadOnly && slices.ContainsFunc(asked, (*runtimeapi.Mount).GetRecursiveReadOnly) {
+		return nil, errclass.Unsupported.Errorf("mounts.recursive_read_only: runtime handler %q on %s %s cannot do it (that takes Linux 5.12, runc 1.1 or crun, and on Docker Engine 25)",
+			handler.Name, s.traits.Name, facts.Version)
+	}
+	resolver := mounts.Resolver{
+		CreateMissing: s.options.CreateMissingHostPaths, MountLabel: v.GetMountLabel(),
+		ImageID: func(name string) (string, error) {
+			image, err := s.options.Images.Resolve(ctx, name)
+			if err != nil {
+				return "", err
+			}
+			return image.ID, nil
+		},
+	}
+	return resolver.Resolve(asked)
+}
+
+// containerRecord keeps what the status reports. The command and environment, which may hold secrets, stay out.
+func containerRecord(v *podView, plan *backend.Container, digest string) *statev1.Container {
+	config, image := plan.Config, plan.Image
+	record := &statev1.Container{
+		Key: state.NewKey(), PodKey: v.GetKey(), PodId: v.GetId(), RequestDigest: digest, CreatedAt: now(),
+		Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(),
+		Image: config.GetImage(), ImageId: image.ID, ImageName: imageName(config.GetImage(), image), ImageRef: imageRef(config.GetImage(), image),
+		Resources: plan.Resources, User: plan.User, StopSignal: int32(plan.StopSignal), Tty: config.GetTty(), Stdin: config.GetStdin(),
+	}
+	if dir := v.GetConfig().GetLogDirectory(); dir != "" {
+		record.LogDirectory, record.LogPath = dir, config.GetLogPath()
+	}
+	// The status echoes the paths as asked: kubelet finds the termination log by them.
+	for i, asked := range config.GetMounts() {
+		mount := proto.CloneOf(asked)
+		if volume := plan.Mounts[i].GetImage(); volume != nil {
+			mount.Image.ImageRef = volume.GetImage()
+		}
+		record.Mounts = append(record.Mounts, mount)
+	}
+	return record
+}
+
+func (s *Service) buildContainer(ctx context.Context, c *container, plan *backend.Container) error {
+	if err := s.joinPID(ctx, c.pod, plan); err != nil {
+		return err
+	}
+	v, record := c.pod.view.Load(), c.view.Load().Container
+	s.registry.addContainer(c)
+	if err := s.store.Containers.Save(record); err != nil {
+		return err
+	}
+	plan.Ref, plan.Pod, plan.Labels = s.ref(c), v.forBackend(), s.containerLabels(v, record)
+	plan.Mounts = mounts.Arrange(s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
+	if s.plugins != nil {
+		plan.Adjust = s.adjuster(ctx, c)
+	}
+	id, err := s.createInDaemon(ctx, func() (string, error) { return s.backend.Create(ctx, plan) })
+	if err != nil {
+		return err
+	}
+	// The commit saves the ID. Until then the key finds the container.
+	record = proto.CloneOf(c.view.Load().Container)
+	record.Id = id
+	s.registry.showContainer(c, viewContainer(record))
+	return nil
+}
+
+// joinPID finds the process whose PID namespace the container joins.
+func (s *Service) joinPID(ctx context.Context, p *pod, plan *backend.Container) error {
+	options := plan.Config.GetLinux().GetSecurityContext().GetNamespaceOptions()
+	plan.PIDMode = options.GetPid()
+	switch {
+	case plan.PIDMode == runtimeapi.NamespaceMode_TARGET:
+		target, err := s.findRunning(options.GetTargetId())
+		if err != nil {
+			return errclass.Invalid.Errorf("namespace_options.target_id: %w", err)
+		}
+		v := target.view.Load()
+		if target.pod != p {
+			return errclass.Invalid.Errorf("namespace_options.target_id: container %s is in another pod", v.GetId())
+		}
+		plan.JoinID, plan.JoinPID = v.GetId(), int(v.GetPid())
+	case plan.PIDMode != runtimeapi.NamespaceMode_POD:
+	case p.view.Load().security().GetNamespaceOptions().GetPid() == nodeMode:
+		plan.PIDMode = nodeMode
+	default:
+		if err := s.ensurePause(ctx, p); err != nil {
+			return err
+		}
+		v := p.view.Load()
+		plan.JoinID, plan.JoinPID = v.GetPauseId(), int(v.GetPausePid())
+	}
+	return nil
+}
+
+// createInDaemon clears the way when the daemon still has the name from an attempt that was cut short.
+func (s *Service) createInDaemon(ctx context.Context, create func() (string, error)) (string, error) {
+	id, err := create()
+	if errors.Is(err, errclass.Exists) && s.reconcile(ctx, false) == nil {
+		return create()
+	}
+	return id, err
+}
+
+func (s *Service) commitContainer(ctx context.Context, c *container) (string, error) {
+	err := s.detach(ctx, func(ctx context.Context) error {
+		return s.inReadyPod(ctx, c, func() error {
+			if err := s.intend(c, func(r *statev1.Container) { r.Phase = statev1.Container_CREATED }); err != nil {
+				return err
+			}
+			s.emit(c.pod, c.view.Load().GetId(), runtimeapi.ContainerEventType_CONTAINER_CREATED_EVENT)
+			s.plugins.Created(ctx, c.pod.view.Load().Pod, c.view.Load().Container)
+			return nil
+		})
+	})
+	if err != nil {
+		return "", err
+	}
+	return c.view.Load().GetId(), nil
+}
+
+// abandonContainer undoes a create, if it got as far as a record. What cannot be undone now is left to the supervisor.
+func (s *Service) abandonContainer(ctx context.Context, c *container) {
+	if c == nil || s.registry.containerByKey(c.key) == nil {
+		return
+	}
+	c.abandoned.Store(true)
+	if err := s.detach(ctx, func(ctx context.Context) error { return s.removeContainer(ctx, c) }); err != nil {
+		c.log().WithError(err).Warn("Will try again to undo the container's creation")
+		s.reconcileSoon()
+	}
+}

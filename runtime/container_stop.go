@@ -1,0 +1,123 @@
+package runtime
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"syscall"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/proto/statev1"
+)
+
+// recheckEvery makes a stop independent of the daemon's events, which may be dropped.
+const recheckEvery = time.Second
+
+// StopContainer sends the stop signal, and SIGKILL after the grace period. An absent container is stopped already.
+func (s *Service) StopContainer(ctx context.Context, request *runtimeapi.StopContainerRequest) (*runtimeapi.StopContainerResponse, error) {
+	c, err := s.findContainer(request.GetContainerId())
+	if err != nil {
+		return &runtimeapi.StopContainerResponse{}, errclass.NotFound.Ignore(err)
+	}
+	return &runtimeapi.StopContainerResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+		return s.stopContainer(ctx, c, seconds(request.GetTimeout()))
+	})
+}
+
+// RemoveContainer kills the container if need be, and removes it.
+func (s *Service) RemoveContainer(ctx context.Context, request *runtimeapi.RemoveContainerRequest) (*runtimeapi.RemoveContainerResponse, error) {
+	c, err := s.findContainer(request.GetContainerId())
+	if err != nil {
+		return &runtimeapi.RemoveContainerResponse{}, errclass.NotFound.Ignore(err)
+	}
+	return &runtimeapi.RemoveContainerResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+		if err := s.stopContainer(ctx, c, 0); err != nil {
+			return err
+		}
+		return c.lock.exclusive(ctx, func() error {
+			return s.detach(ctx, func(ctx context.Context) error { return s.removeLocked(ctx, c) })
+		})
+	})
+}
+
+func seconds(count int64) time.Duration {
+	return time.Duration(min(max(count, 0), math.MaxInt64/int64(time.Second))) * time.Second
+}
+
+// stopContainer holds no lock while it waits, so a shorter grace period can overtake a longer one.
+func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Duration) error {
+	if c.view.Load().GetPhase() == statev1.Container_STARTING {
+		if err := c.lock.exclusive(ctx, func() error { return s.check(ctx, c) }); err != nil {
+			return err
+		}
+	}
+	v := c.view.Load()
+	if !v.running() {
+		return nil
+	}
+	if grace > 0 {
+		if ended, err := s.signalAndWait(ctx, c, syscall.Signal(v.GetStopSignal()), time.After(grace)); ended || err != nil {
+			return err
+		}
+	}
+	_, err := s.signalAndWait(ctx, c, syscall.SIGKILL, nil)
+	return err
+}
+
+func (s *Service) signalAndWait(ctx context.Context, c *container, signal syscall.Signal, timeout <-chan time.Time) (ended bool, err error) {
+	ref := s.ref(c)
+	if err := errclass.NotFound.Ignore(s.backend.Signal(ctx, ref, signal)); err != nil {
+		return false, fmt.Errorf("signal container %s: %w", ref.ID, err)
+	}
+	recheck := time.NewTicker(recheckEvery)
+	defer recheck.Stop()
+	for {
+		select {
+		case <-c.ended:
+			return true, nil
+		case <-timeout:
+			return false, nil
+		case <-recheck.C:
+			s.checkSoon(c)
+		case <-ctx.Done():
+			return false, fmt.Errorf("container %s has not exited after signal %d: %w", ref.ID, signal, ctx.Err())
+		}
+	}
+}
+
+func (s *Service) removeContainer(ctx context.Context, c *container) error {
+	return c.lock.exclusive(ctx, func() error { return s.removeLocked(ctx, c) })
+}
+
+func (s *Service) removeLocked(ctx context.Context, c *container) error {
+	if c.gone.Load() {
+		return nil
+	}
+	v := c.view.Load()
+	if v.visible() && !v.GetRemoving() {
+		s.note(c, func(r *statev1.Container) { r.Removing = true })
+	}
+	if follower := c.follower.Swap(nil); follower != nil {
+		follower.Close()
+	}
+	s.options.Stats.Forget(v.GetId())
+	if err := s.backend.Remove(ctx, s.ref(c)); err != nil {
+		return fmt.Errorf("remove container %s: %w", v.GetId(), err)
+	}
+	if err := s.store.Containers.Delete(c.key); err != nil {
+		return err
+	}
+	s.registry.dropContainer(c)
+	s.containerNames.Release(containerName(v.GetPodId(), v.GetMetadata()), v.GetId())
+	c.end()
+	if v.visible() || c.announced.Load() {
+		s.applyUpdatesSoon(s.plugins.Removed(ctx, c.pod.view.Load().Pod, v.Container))
+	}
+	if v.visible() {
+		s.emit(c.pod, v.GetId(), runtimeapi.ContainerEventType_CONTAINER_DELETED_EVENT)
+	}
+	return nil
+}

@@ -1,0 +1,118 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+const (
+	// kubeletAPIVersion is the constant that every CRI v1 server answers with.
+	kubeletAPIVersion = "0.1.0"
+	criVersion        = "v1"
+	// namedStrangers keeps a condition's message readable.
+	namedStrangers = 5
+)
+
+// Version answers from saved facts while the daemon is away.
+func (s *Service) Version(context.Context, *runtimeapi.VersionRequest) (*runtimeapi.VersionResponse, error) {
+	return &runtimeapi.VersionResponse{
+		Version: kubeletAPIVersion, RuntimeApiVersion: criVersion, RuntimeName: s.traits.Name,
+		// kubelet refuses an empty version, and parses this one as semantic.
+		RuntimeVersion: cmp.Or(s.node.saved.Load().GetDaemonVersion(), "0.0.0-unknown"),
+	}, nil
+}
+
+// Ready returns the reason why pods cannot run, leaving the network aside.
+func (s *Service) Ready() error {
+	_, err := s.readiness()
+	return err
+}
+
+func (s *Service) readiness() (reason string, err error) {
+	if err := s.link.Err(); err != nil {
+		return "DaemonUnavailable", err
+	}
+	strangers := s.strangers.Load()
+	if strangers == nil || len(*strangers) == 0 {
+		return "", nil
+	}
+	names := strings.Join((*strangers)[:min(len(*strangers), namedStrangers)], ", ")
+	if more := len(*strangers) - namedStrangers; more > 0 {
+		names += fmt.Sprintf(" and %d more", more)
+	}
+	return "OtherCRIServerHasPods", fmt.Errorf("another CRI server's pod containers are running on %s, and kubelet would start them a second time: %s "+
+		"(remove them through that server with `crictl rmp --all --force`, or start with --allow-other-cri-pods)", s.traits.Name, names)
+}
+
+// Status reports trouble as a false condition, never as an error.
+func (s *Service) Status(_ context.Context, request *runtimeapi.StatusRequest) (*runtimeapi.StatusResponse, error) {
+	saved := s.node.saved.Load()
+	reason, err := s.readiness()
+	response := &runtimeapi.StatusResponse{
+		Status: &runtimeapi.RuntimeStatus{Conditions: []*runtimeapi.RuntimeCondition{
+			condition(runtimeapi.RuntimeReady, reason, err),
+			condition(runtimeapi.NetworkReady, "NetworkPluginNotReady", s.options.CNI.Ready()),
+		}},
+		RuntimeHandlers: saved.GetHandlers(), Features: saved.GetFeatures(),
+	}
+	if !request.GetVerbose() {
+		return response, nil
+	}
+	facts := s.link.Facts()
+	response.Info, err = verbose("criserver", nodeInfo{
+		Version: s.options.Version, Backend: s.traits.Name, DaemonVersion: saved.GetDaemonVersion(), DaemonAPIVersion: saved.GetDaemonApiVersion(),
+		KeepsContainers: facts.KeepsContainers, Lacks: facts.Lacks, CgroupDriver: saved.GetCgroupDriver(), CgroupV2: s.limits.Unified,
+		Swap: s.limits.Swap, Hugepages: s.limits.Hugepages, AppArmor: s.confine.AppArmor, NRI: s.plugins != nil,
+		RootDir: s.store.Root(), ImageDir: facts.ImageDir, LayerDir: facts.LayerDir, PodCIDRs: saved.GetPodCidrs(),
+	})
+	return response, err
+}
+
+func condition(kind, reason string, err error) *runtimeapi.RuntimeCondition {
+	if err == nil {
+		return &runtimeapi.RuntimeCondition{Type: kind, Status: true}
+	}
+	return &runtimeapi.RuntimeCondition{Type: kind, Reason: reason, Message: strings.ToValidUTF8(err.Error(), "\uFFFD")}
+}
+
+type nodeInfo struct {
+	Version          string   `json:"version"`
+	Backend          string   `json:"backend"`
+	DaemonVersion    string   `json:"daemonVersion"`
+	DaemonAPIVersion string   `json:"daemonAPIVersion"`
+	KeepsContainers  bool     `json:"containersOutliveDaemon"`
+	Lacks            []string `json:"daemonLacks,omitempty"`
+	CgroupDriver     string   `json:"cgroupDriver"`
+	CgroupV2         bool     `json:"cgroupV2"`
+	Swap             bool     `json:"swapAccounting"`
+	Hugepages        bool     `json:"hugepages"`
+	AppArmor         bool     `json:"appArmor"`
+	NRI              bool     `json:"nri"`
+	RootDir          string   `json:"rootDirectory"`
+	ImageDir         string   `json:"imageDirectory"`
+	LayerDir         string   `json:"layerDirectory"`
+	PodCIDRs         []string `json:"podCIDRs,omitempty"`
+}
+
+var errNoCheckpoints = errclass.Unsupported.Errorf("criserver cannot checkpoint or restore")
+
+// CheckpointContainer is refused.
+func (*Service) CheckpointContainer(context.Context, *runtimeapi.CheckpointContainerRequest) (*runtimeapi.CheckpointContainerResponse, error) {
+	return nil, errNoCheckpoints
+}
+
+// CheckpointPod is refused.
+func (*Service) CheckpointPod(context.Context, *runtimeapi.CheckpointPodRequest) (*runtimeapi.CheckpointPodResponse, error) {
+	return nil, errNoCheckpoints
+}
+
+// RestorePod is refused.
+func (*Service) RestorePod(context.Context, *runtimeapi.RestorePodRequest) (*runtimeapi.RestorePodResponse, error) {
+	return nil, errNoCheckpoints
+}

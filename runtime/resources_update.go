@@ -1,0 +1,116 @@
+package runtime
+
+import (
+	"context"
+	"fmt"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/limits"
+	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/proto/statev1"
+)
+
+// UpdateContainerResources changes the limits that the request sets, and leaves the others.
+func (s *Service) UpdateContainerResources(ctx context.Context, request *runtimeapi.UpdateContainerResourcesRequest) (*runtimeapi.UpdateContainerResourcesResponse, error) {
+	if err := validate.Update(request); err != nil {
+		return nil, err
+	}
+	c, err := s.findContainer(request.GetContainerId())
+	if err != nil {
+		return nil, err
+	}
+	return &runtimeapi.UpdateContainerResourcesResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+		update, others, err := s.plugins.Updating(ctx, c.pod.view.Load().Pod, c.view.Load().Container, request.GetLinux())
+		if err != nil {
+			return err
+		}
+		if err := s.applyUpdates(ctx, others); err != nil {
+			return err
+		}
+		if err := s.updateResources(ctx, c, update); err != nil {
+			return err
+		}
+		s.plugins.Updated(ctx, c.pod.view.Load().Pod, c.view.Load().Container)
+		return nil
+	})
+}
+
+func (s *Service) updateResources(ctx context.Context, c *container, update *runtimeapi.LinuxContainerResources) error {
+	return c.lock.exclusive(ctx, func() error {
+		v := c.view.Load()
+		if c.gone.Load() || v.GetPhase() == statev1.Container_EXITED {
+			return notRunning(v)
+		}
+		wanted, err := s.limits.Fit(limits.Merge(v.GetResources(), update))
+		if err != nil {
+			return err
+		}
+		if err := validate.Resources("linux", wanted); err != nil {
+			return err
+		}
+		if err := s.intend(c, func(r *statev1.Container) { r.PendingResources = wanted }); err != nil {
+			return err
+		}
+		return s.detach(ctx, func(ctx context.Context) error { return s.settleResources(ctx, c) })
+	})
+}
+
+// settleResources applies a pending update. A runtime sets limits one by one, so after a failure the
+// old ones are put back, and the status stays true. If the daemon is away, the update stays pending.
+func (s *Service) settleResources(ctx context.Context, c *container) error {
+	v := c.view.Load()
+	wanted := v.GetPendingResources()
+	if wanted == nil {
+		return nil
+	}
+	err := s.backend.Update(ctx, s.ref(c), wanted)
+	if err == nil && v.running() && wanted.GetOomScoreAdj() != v.GetResources().GetOomScoreAdj() {
+		err = limits.SetOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
+	}
+	if err == nil {
+		s.note(c, func(r *statev1.Container) { r.Resources, r.PendingResources = wanted, nil })
+		return nil
+	}
+	if ctx.Err() == nil && errclass.Unavailable.Ignore(err) != nil {
+		if err := s.backend.Update(ctx, s.ref(c), v.GetResources()); err != nil {
+			c.log().WithError(err).Warn("Could not restore the limits after a failed update")
+		}
+		s.note(c, func(r *statev1.Container) { r.PendingResources = nil })
+	}
+	return fmt.Errorf("update container %s: %w", v.GetId(), err)
+}
+
+// UpdatePodSandboxResources records a pod's new totals and tells NRI plugins. kubelet owns the pod's
+// cgroup, and has changed it already.
+func (s *Service) UpdatePodSandboxResources(ctx context.Context, request *runtimeapi.UpdatePodSandboxResourcesRequest) (*runtimeapi.UpdatePodSandboxResourcesResponse, error) {
+	if err := validate.Resources("resources", request.GetResources()); err != nil {
+		return nil, err
+	}
+	if err := validate.Resources("overhead", request.GetOverhead()); err != nil {
+		return nil, err
+	}
+	p, err := s.findPod(request.GetPodSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	return &runtimeapi.UpdatePodSandboxResourcesResponse{}, p.lock.exclusive(ctx, func() error {
+		if err := p.ready(); err != nil {
+			return err
+		}
+		if err := s.plugins.UpdatingPod(ctx, p.view.Load().Pod, request.GetOverhead(), request.GetResources()); err != nil {
+			return err
+		}
+		err := s.intendPod(p, func(r *statev1.Pod) {
+			if r.Config.Linux == nil {
+				r.Config.Linux = &runtimeapi.LinuxPodSandboxConfig{}
+			}
+			r.Config.Linux.Overhead, r.Config.Linux.Resources = request.GetOverhead(), request.GetResources()
+		})
+		if err == nil {
+			s.plugins.UpdatedPod(ctx, p.view.Load().Pod)
+		}
+		return err
+	})
+}

@@ -1,0 +1,150 @@
+// Package runtime is CRI's RuntimeService: the pod and container state machines, over a backend.
+//
+// Reads come from immutable snapshots in memory. A writer locks one object, pod before container,
+// and saves its intent before each side effect, so that recovery can finish or undo it.
+package runtime
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/image"
+	"github.com/criserver/criserver/internal/account"
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/confine"
+	"github.com/criserver/criserver/internal/crilog"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/limits"
+	"github.com/criserver/criserver/internal/link"
+	"github.com/criserver/criserver/internal/nri"
+	"github.com/criserver/criserver/internal/reserve"
+	"github.com/criserver/criserver/internal/state"
+	"github.com/criserver/criserver/internal/stats"
+	"github.com/criserver/criserver/metrics"
+	"github.com/criserver/criserver/network"
+	"github.com/criserver/criserver/streaming"
+)
+
+const (
+	// retryPatience is how long a finished create waits for its timed-out caller. kubelet retries after 10 to 15 s.
+	retryPatience = 20 * time.Second
+	// detachedLimit bounds work that outlives its caller, so that a hung daemon call frees its object in the end.
+	detachedLimit = 10 * time.Minute
+)
+
+// Options wires a Service.
+type Options struct {
+	Backend backend.Backend
+	Link    *link.Link
+	Store   *state.Store
+	Images  *image.Service
+	CNI     *network.CNI
+	Streams *streaming.Server
+	Logs    *crilog.Manager
+	Stats   *stats.Collector
+	Metrics *metrics.Metrics
+
+	// RunDir holds what a reboot ends: pinned namespaces and shared memory.
+	RunDir string
+	// CgroupDriver is empty when the operator has not chosen one.
+	CgroupDriver           string
+	AlwaysPause            bool
+	CreateMissingHostPaths bool
+	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
+	AllowOtherCRI bool
+	// NRISocket switches NRI on.
+	NRISocket string
+	Version   string
+}
+
+// Service implements CRI's RuntimeService.
+type Service struct {
+	runtimeapi.UnimplementedRuntimeServiceServer
+
+	options Options
+	backend backend.Backend
+	traits  backend.Traits
+	link    *link.Link
+	store   *state.Store
+
+	bootID  string
+	runDir  string
+	limits  limits.Node
+	confine confine.Node
+	users   *account.Resolver
+	plugins *nri.Plugins
+	node    node
+
+	registry       registry
+	podNames       *reserve.Table
+	containerNames *reserve.Table
+	events         events
+
+	// session ends with the current connection. Unlike the link, it is open during the first reconcile.
+	session atomic.Pointer[context.Context]
+	// resync asks the supervisor for an early reconcile.
+	resync    chan struct{}
+	strangers atomic.Pointer[[]string]
+	// reconciling guards unread, and keeps two reconciles from adopting one orphan.
+	reconciling sync.Mutex
+	unread      unread
+}
+
+// New loads the state and resumes the logs. It does not need the daemon.
+func New(options Options) (*Service, error) {
+	s := &Service{
+		options: options, backend: options.Backend, traits: options.Backend.Traits(), link: options.Link, store: options.Store,
+		limits:         limits.Probe(),
+		users:          account.NewResolver(options.Backend.Accounts),
+		podNames:       reserve.NewTable(retryPatience),
+		containerNames: reserve.NewTable(retryPatience),
+		resync:         make(chan struct{}, 1),
+	}
+	// Servers with different state may share a run directory.
+	owner := sha256.Sum256([]byte(s.store.Root()))
+	s.runDir = filepath.Join(options.RunDir, fmt.Sprintf("pods-%x", owner[:4]))
+	s.registry.init()
+
+	var err error
+	if s.confine, err = confine.Probe(); err != nil {
+		return nil, err
+	}
+	if options.NRISocket != "" {
+		if !s.traits.JoinsByPath {
+			return nil, errclass.Unsupported.Errorf("--nri-socket needs --backend containerd: %s does not let us edit a container's OCI spec", s.traits.Name)
+		}
+		s.plugins = nri.New(options.NRISocket, options.Version, nriHost{s})
+	}
+	if err := s.load(); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// detach runs work that must not stop halfway when its caller does. It still ends if the daemon goes away.
+func (s *Service) detach(ctx context.Context, work func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), detachedLimit)
+	defer cancel()
+	return s.link.Guard(ctx, work)
+}
+
+// background runs work that no caller waits for, until the connection ends. Without a connection it
+// does nothing, since the next reconcile makes up for it.
+func (s *Service) background(work func(context.Context)) {
+	session := s.session.Load()
+	if session == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(*session, detachedLimit)
+	defer cancel()
+	work(ctx)
+}
+
+func now() int64 { return time.Now().UnixNano() }

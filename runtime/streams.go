@@ -1,0 +1,97 @@
+package runtime
+
+import (
+	"context"
+	"net"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/network"
+	"github.com/criserver/criserver/streaming"
+)
+
+// Exec returns the URL at which a command can be run.
+func (s *Service) Exec(_ context.Context, request *runtimeapi.ExecRequest) (*runtimeapi.ExecResponse, error) {
+	if err := validate.Command(request.GetCmd()); err != nil {
+		return nil, err
+	}
+	c, err := s.findRunning(request.GetContainerId())
+	if err != nil {
+		return nil, err
+	}
+	request.ContainerId = c.view.Load().GetId()
+	return s.options.Streams.GetExec(request)
+}
+
+// Attach returns the URL at which a container's streams can be joined.
+func (s *Service) Attach(_ context.Context, request *runtimeapi.AttachRequest) (*runtimeapi.AttachResponse, error) {
+	c, err := s.findRunning(request.GetContainerId())
+	if err != nil {
+		return nil, err
+	}
+	request.ContainerId = c.view.Load().GetId()
+	return s.options.Streams.GetAttach(request)
+}
+
+// PortForward returns the URL at which a pod's ports can be reached.
+func (s *Service) PortForward(_ context.Context, request *runtimeapi.PortForwardRequest) (*runtimeapi.PortForwardResponse, error) {
+	for _, port := range request.GetPort() {
+		if err := validate.Port("port", port); err != nil {
+			return nil, err
+		}
+	}
+	p, err := s.findPod(request.GetPodSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	request.PodSandboxId = p.view.Load().GetId()
+	return s.options.Streams.GetPortForward(request)
+}
+
+// Streaming returns what the streaming server calls once a client has connected.
+func (s *Service) Streaming() streaming.Runtime { return streamer{s} }
+
+type streamer struct{ *Service }
+
+func (s streamer) Exec(ctx context.Context, containerID string, command []string, streams backend.Streams) (int, error) {
+	c, err := s.findRunning(containerID)
+	if err != nil {
+		return 0, err
+	}
+	return s.backend.Exec(ctx, s.ref(c), command, streams)
+}
+
+func (s streamer) Attach(ctx context.Context, containerID string, streams backend.Streams) error {
+	c, err := s.findRunning(containerID)
+	if err != nil {
+		return err
+	}
+	v, follower := c.view.Load(), c.follower.Load()
+	if follower == nil {
+		return errclass.WrongState.Errorf("the output of container %s is not being followed", v.GetId())
+	}
+	// How the container was made decides these, whatever the client asked for.
+	streams.TTY = v.GetTty()
+	if !v.GetStdin() {
+		streams.Stdin = nil
+	}
+	return s.backend.Attach(ctx, s.ref(c), streams, follower.Tap)
+}
+
+// Dial does not need the daemon, so a forward outlives its restart.
+func (s streamer) Dial(ctx context.Context, podID string, port int32) (net.Conn, error) {
+	p, err := s.registry.findPod(podID)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	return network.Dial(ctx, p.view.Load().paths().Net, port)
+}
