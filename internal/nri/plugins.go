@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/containerd/nri/pkg/adaptation"
 	"github.com/containerd/nri/pkg/api"
@@ -13,6 +14,10 @@ import (
 
 	"github.com/criserver/criserver/proto/statev1"
 )
+
+// requestLimit is how long a plugin may take before it is dropped. The library's 2 s is too short
+// for a plugin that synchronizes with a full node.
+const requestLimit = 10 * time.Second
 
 // Host is the runtime that the plugins work on.
 type Host interface {
@@ -45,6 +50,7 @@ func (p *Plugins) Start() error {
 	if p == nil || p.started.Load() != nil {
 		return nil
 	}
+	adaptation.SetPluginRequestTimeout(requestLimit)
 	nri, err := adaptation.New("criserver", p.version, p.synchronize, p.update, adaptation.WithSocketPath(p.socket))
 	if err == nil {
 		err = nri.Start()
