@@ -153,6 +153,8 @@ func forwardError(text []byte) error {
 func (f *spdyForward) Read(buffer []byte) (int, error) {
 	n, err := f.data.Read(buffer)
 	if errors.Is(err, io.EOF) {
+		// As kubectl does: the server has its last word only when both directions have ended.
+		_ = f.data.Close()
 		_, err = f.problems.Read(nil)
 	}
 	return n, err
