@@ -99,6 +99,10 @@ func (b *Backend) begin(ctx context.Context, request *backend.Process, role stri
 		container: b.track(request.Ref), backend: b, daemon: daemon,
 		request: request, handler: handler, image: image, labels: recordLabels(request.Labels),
 	}
+	if making.snapshot().launch != nil {
+		// A pod's directory outlives a pause container that failed.
+		making.forgetTask(ctx)
+	}
 	making.labels[backend.LabelOwner] = b.options.Owner
 	making.labels[backend.LabelRole] = role
 	making.flag(labelSandboxed, handler.sandboxed())

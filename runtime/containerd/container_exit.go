@@ -32,11 +32,11 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		return b.inspectWithoutTask(ctx, daemon, c)
 	case err != nil:
 		return backend.State{}, failure("ask for the container's task", err)
-	case process.GetStatus() == task.Status_UNKNOWN:
+	case process.GetStatus() == task.Status_UNKNOWN && c.snapshot().exit == nil:
 		return backend.State{}, fmt.Errorf("the shim of container %s does not report its state", c.id)
 	case process.GetStatus() == task.Status_CREATED:
 		return backend.State{Phase: backend.Created}, nil
-	case process.GetStatus() == task.Status_STOPPED:
+	case process.GetStatus() == task.Status_STOPPED, process.GetStatus() == task.Status_UNKNOWN:
 		c.ended(process.GetExitStatus(), process.GetExitedAt())
 		if err := b.drain(ctx, daemon, c, p); err != nil {
 			return backend.State{}, err

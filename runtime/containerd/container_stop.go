@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
@@ -74,6 +75,10 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 		return err
 	}
 	c.closeFiles()
+	if c.snapshot().exit == nil {
+		// The start was undone, and may be tried again.
+		return nil
+	}
 	// No exec can follow, and an exited container may be kept for long.
 	lean := *p
 	lean.process = &specs.Process{}
@@ -89,6 +94,9 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	daemon, c, p, err := b.open(ctx, ref)
 	if err != nil {
 		return unlessAbsent(err)
+	}
+	if err := unmountChildren(c.path(imagesDir)); err != nil {
+		return err
 	}
 	if _, err := daemon.records.Delete(ctx, &containersapi.DeleteContainerRequest{ID: c.id}); unlessAbsent(err) != nil {
 		return failure("delete the container from containerd", err)
@@ -128,8 +136,23 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	if _, err := daemon.tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
 		return failure("delete the container's task", err)
 	}
-	c.learn(func(k *knowledge) { k.reaped = true })
+	if reply.GetProcess().GetStatus() == task.Status_CREATED {
+		c.forgetTask(ctx)
+	} else {
+		c.learn(func(k *knowledge) { k.reaped = true })
+	}
 	return nil
+}
+
+// forgetTask drops all traces of a task that is gone, so that none is taken for the next one's.
+func (c *container) forgetTask(ctx context.Context) {
+	poll(ctx, time.Second, func() bool { return !c.awaited.Load() })
+	c.closeFiles()
+	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
+	c.killed.Store(false)
+	c.sawOOM.Store(false)
+	_ = os.Remove(c.path(launchFile))
+	_ = os.Remove(c.path(exitFile))
 }
 
 // removeCgroup removes the empty cgroup that an OCI runtime leaves when it is killed while creating a task.

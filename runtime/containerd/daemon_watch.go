@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path"
+	"slices"
 	"strconv"
 
 	eventtypes "github.com/containerd/containerd/api/events"
@@ -111,19 +113,31 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
+	notOurs := fmt.Sprintf(",labels.%q!=%q", backend.LabelOwner, b.options.Owner)
+	filters := []string{"labels." + strconv.Quote(labelKind) + notOurs, "labels." + strconv.Quote(backend.LabelOwner) + notOurs}
 	var names []string
 	for namespace := range map[string]bool{kubernetesNamespace: true, b.options.Namespace: true} {
-		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), "labels."+strconv.Quote(labelKind), "labels."+strconv.Quote(backend.LabelOwner))
+		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), filters...)
 		if err != nil {
 			return nil, err
 		}
 		for _, entry := range listed {
-			if entry.Phase == backend.Running && entry.Labels[backend.LabelOwner] != b.options.Owner {
-				names = append(names, namespace+"/"+entry.ID)
+			if entry.Phase == backend.Running {
+				names = append(names, strangerName(namespace, entry))
 			}
 		}
 	}
+	slices.Sort(names)
 	return names, nil
+}
+
+// strangerName uses the names that kubelet gave, where it did.
+func strangerName(namespace string, stranger backend.Listed) string {
+	labels := stranger.Labels
+	if labels[backend.LabelPodName] == "" {
+		return namespace + "/" + stranger.ID
+	}
+	return path.Join(labels[backend.LabelPodNamespace], labels[backend.LabelPodName], labels[backend.LabelContainerName])
 }
 
 func (b *Backend) ownerFilter() string {
