@@ -40,7 +40,11 @@ func (d *daemon) confine(host *container.HostConfig, security *backend.Security,
 	if len(security.Ambient) > 0 {
 		return unsupported("capabilities.add_ambient_capabilities", "Docker cannot set ambient capabilities")
 	}
-	host.CapDrop, host.CapAdd = []string{"ALL"}, slices.Clone(security.Capabilities)
+	capabilities, err := d.capabilities(security.Capabilities)
+	if err != nil {
+		return err
+	}
+	host.CapDrop, host.CapAdd = []string{"ALL"}, capabilities
 	host.ReadonlyRootfs = context.GetReadonlyRootfs()
 	if context.GetPrivileged() {
 		host.Privileged, host.CgroupnsMode = true, container.CgroupnsModeHost
@@ -57,6 +61,20 @@ func (d *daemon) confine(host *container.HostConfig, security *backend.Security,
 	noNewPrivileges := []string{"no-new-privileges=" + strconv.FormatBool(context.GetNoNewPrivs())}
 	host.SecurityOpt = slices.Concat(noNewPrivileges, seccomp, appArmorOptions(security.AppArmor), labels)
 	return nil
+}
+
+// capabilities leaves out those that Docker 20.10 does not know, if CAP_SYS_ADMIN grants their powers anyway.
+func (d *daemon) capabilities(wanted []string) ([]string, error) {
+	var known []string
+	for _, name := range wanted {
+		switch {
+		case d.has(apiCurrentCapabilities) || !slices.Contains([]string{"CAP_BPF", "CAP_PERFMON", "CAP_CHECKPOINT_RESTORE"}, name):
+			known = append(known, name)
+		case !slices.Contains(wanted, "CAP_SYS_ADMIN"):
+			return nil, d.tooOld("capabilities.add_capabilities: "+name, "Docker 23")
+		}
+	}
+	return known, nil
 }
 
 func (d *daemon) seccompOptions(profile backend.Profile) ([]string, error) {

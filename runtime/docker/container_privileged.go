@@ -19,7 +19,7 @@ import (
 // privilegedFlagFails is true on a nested node with Docker 20.10, whose flag asks for every
 // capability that the kernel knows, even one that the node does not hold.
 func (d *daemon) privilegedFlagFails() bool {
-	if d.has(apiBoundedPrivileges) {
+	if d.has(apiCurrentCapabilities) {
 		return false
 	}
 	for capability := uintptr(0); ; capability++ {

@@ -13,6 +13,7 @@ import (
 	"github.com/docker/docker/api/types/system"
 	"github.com/docker/docker/api/types/versions"
 	"github.com/docker/docker/client"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -21,7 +22,7 @@ import (
 // The first API version with each feature.
 const (
 	apiOldest              = "1.41"
-	apiBoundedPrivileges   = "1.42"
+	apiCurrentCapabilities = "1.42"
 	apiAnnotations         = "1.43"
 	apiRecursiveReadOnly   = "1.44"
 	apiCompleteImageEvents = "1.48"
@@ -40,7 +41,8 @@ type daemon struct {
 	// snapshotter is nil unless the daemon keeps its images in containerd, and says where that is.
 	snapshotter *snapshotter
 
-	lookups imageLookups
+	lookups  imageLookups
+	removals singleflight.Group
 	// warned holds the daemon's warnings that are in our log: it repeats them for every container.
 	warned sync.Map
 }

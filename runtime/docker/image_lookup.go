@@ -93,6 +93,13 @@ func (l *imageLookups) put(name string, lookup imageLookup) {
 	}
 }
 
+// drop is for a name that the daemon has denied, perhaps ahead of its event.
+func (l *imageLookups) drop(name string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.byName, name)
+}
+
 func (l *imageLookups) reset(byName map[string]imageLookup) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

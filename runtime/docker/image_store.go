@@ -15,6 +15,9 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
+// removalLimit bounds a removal that its callers have left.
+const removalLimit = 10 * time.Minute
+
 // Image finds an image.
 func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error) {
 	d, err := b.daemon()
@@ -35,6 +38,7 @@ func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*ba
 	asked := time.Now()
 	inspected, err := ask(d, "image_inspect", func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) })
 	if err != nil {
+		d.lookups.drop(name)
 		return nil, err
 	}
 	if inspected.ID == "" {
@@ -113,7 +117,22 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	if err = d.removeImage(ctx, id, true); !errors.Is(err, errclass.WrongState) {
+	// Of two removals at once, Docker answers one "not found" while the image is still there.
+	shared := d.removals.DoChan(id, func() (any, error) {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalLimit)
+		defer cancel()
+		return nil, b.removeOrHide(ctx, d, id)
+	})
+	select {
+	case result := <-shared:
+		return result.Err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (b *Backend) removeOrHide(ctx context.Context, d *daemon, id string) error {
+	if err := d.removeImage(ctx, id, true); !errors.Is(err, errclass.WrongState) {
 		if err == nil {
 			b.images.forget(func(other string) bool { return other == id })
 		}
@@ -124,9 +143,16 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 		return errclass.NotFound.Ignore(err)
 	}
 	for _, name := range slices.Concat(inUse.RepoTags, inUse.RepoDigests) {
-		if err := d.removeImage(ctx, name, true); err != nil {
+		// In the containerd store, a digest that went with its tag still leads to the nameless image.
+		if err := errclass.WrongState.Ignore(d.removeImage(ctx, name, true)); err != nil {
 			return err
 		}
+	}
+	if inUse, err = b.inspectImage(ctx, d, id); err != nil {
+		return errclass.NotFound.Ignore(err)
+	}
+	if names := slices.Concat(inUse.RepoTags, inUse.RepoDigests); len(names) > 0 {
+		return errclass.WrongState.Errorf("a running container uses image %s, and Docker keeps its name %s", id, names[0])
 	}
 	b.images.edit(inUse.ID, func(entry *imageEntry) { entry.removed = true })
 	return nil
