@@ -71,6 +71,9 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	}()
 	select {
 	case outcome := <-result:
+		if outcome.err != nil && ctx.Err() != nil {
+			return 0, ctx.Err()
+		}
 		return outcome.code, outcome.err
 	case <-ctx.Done():
 	}

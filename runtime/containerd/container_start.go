@@ -109,20 +109,26 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 		request.Stdout, request.Stderr = c.path(stdoutSpool), c.path(stderrSpool)
 	}
 	defer b.shims.enter(ctx, p.podID, exclusive)()
-	for attempt := 1; ; attempt++ {
+	for pause := 10 * time.Millisecond; ; pause *= 2 {
 		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
 		reply, err := daemon.tasks.Create(ctx, request)
-		if err == nil || attempt == 3 || !metClosingShim(err) {
+		if err == nil || pause > 5*time.Second || !metDepartingTask(err, c.id) {
 			return int(reply.GetPid()), err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return 0, ctx.Err()
 		}
 	}
 }
 
-// metClosingShim recognises a create that reached a pod's shim as it was leaving with its last task.
-func metClosingShim(err error) bool {
-	text := err.Error()
-	return strings.Contains(text, "ttrpc: closed") || strings.Contains(text, "ttrpc: server closed") ||
-		daemonCode(err) != codes.Unavailable && strings.Contains(text, "dial unix")
+// metDepartingTask recognises a create that met the pod's shim as it was leaving with its last task,
+// or the bundle of an interrupted create that the daemon is still undoing.
+func metDepartingTask(err error, id string) bool {
+	says := func(text string) bool { return strings.Contains(err.Error(), text) }
+	return says("ttrpc: closed") || says("ttrpc: server closed") || says(id+": file exists") ||
+		says("dial unix") && daemonCode(err) != codes.Unavailable
 }
 
 // writeNote replaces a file in the container's directory. It need not survive a reboot, so it is not synced.

@@ -113,6 +113,11 @@ func (b *Backend) scope(ctx context.Context) context.Context {
 func (b *Backend) interceptCall(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	began := time.Now()
 	err := invoke(b.scope(ctx), method, request, reply, conn, options...)
+	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < 10*time.Millisecond {
+		// The daemon's or the shim's copy of the deadline passed first, and they word that in many ways.
+		<-ctx.Done()
+		err = status.FromContextError(ctx.Err()).Err()
+	}
 	// A wait lasts as long as a process, which says nothing about the daemon.
 	if operation := method[strings.LastIndexByte(method, '.')+1:]; b.options.Observe != nil && operation != "Tasks/Wait" {
 		b.options.Observe(operation, time.Since(began), err)

@@ -56,7 +56,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		return nil
 	})
 	if err != nil {
-		return nil, failure("pull "+pull.Reference, err)
+		return nil, errclass.Class(daemonCode(err)).Wrap(err)
 	}
 	return b.Image(ctx, pulled.id)
 }
