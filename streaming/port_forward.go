@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"time"
 
 	"golang.org/x/net/websocket"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -17,6 +18,10 @@ import (
 	"k8s.io/streaming/pkg/httpstream/spdy"
 	"k8s.io/streaming/pkg/httpstream/wsstream"
 )
+
+// verdictTimeout is how long a failed write to the pod may take to show after the pod's output has ended. It cannot
+// be long: an older kubectl closes its side only once we have said how the connection went.
+const verdictTimeout = 100 * time.Millisecond
 
 var errAbandoned = errors.New("the client reset the stream")
 
@@ -74,24 +79,30 @@ func (f forwarder) PortForward(_ context.Context, podID, _ string, port int32, s
 	if err != nil {
 		return err
 	}
-	defer func() { _ = pod.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = pod.Close() })()
-
-	sent := make(chan error, 1)
+	// The pod's socket closes when both directions are done, which may be after this call returns.
+	carrying, release := context.WithCancel(ctx)
+	context.AfterFunc(carrying, func() { _ = pod.Close() })
+	sent, received := make(chan error, 1), make(chan struct{})
+	defer close(received)
 	go func() {
+		defer release()
 		_, err := io.Copy(pod, stream)
 		_ = closeWrite(pod)
 		sent <- err
 		// Input that nobody reads would block the client's other connections.
 		_, _ = io.Copy(io.Discard, stream)
+		<-received
 	}()
-	_, err = io.Copy(untilReset{stream}, pod)
-	if err == nil {
+
+	if _, err = io.Copy(untilReset{stream}, pod); err == nil {
 		_ = stream.Close()
 		select {
 		case err = <-sent:
-		case <-ctx.Done():
+		case <-time.After(verdictTimeout):
 		}
+	}
+	if err != nil {
+		release()
 	}
 	switch {
 	case ctx.Err() != nil:

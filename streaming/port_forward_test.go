@@ -77,11 +77,11 @@ func TestPortForwardHalfClose(t *testing.T) {
 			heard <- readAll(pod)
 		}))
 		assert.Equal(t, "pod first", readAll(data))
+		assert.Empty(t, await(t, fault, "the end, which an older kubectl awaits with its side open"))
 		_, err = io.WriteString(data, "still listening")
 		require.NoError(t, err)
 		require.NoError(t, data.Close())
 		assert.Equal(t, "still listening", await(t, heard, "the pod"))
-		assert.Empty(t, await(t, fault, "the end"))
 	})
 }
 
