@@ -1,0 +1,265 @@
+package faults
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/test/testbed"
+)
+
+const (
+	linesPerContainer = 200
+	startErrorCode    = 128
+	unknownCode       = 255
+)
+
+// podModel is what should exist of one pod, given the calls that have succeeded.
+type podModel struct {
+	*chaos
+	pod        *testbed.Pod
+	ip         string
+	stopped    bool
+	removed    bool
+	containers []*containerModel
+}
+
+type containerModel struct {
+	*testbed.Container
+	state runtimeapi.ContainerState
+	// code is the exit code that it has or will have.
+	code int32
+	// quick marks a container that exits by itself.
+	quick bool
+}
+
+// livePod takes a pod through a random life.
+func (c *chaos) livePod(random *rand.Rand, port int32) error {
+	options := [][]testbed.PodOption{nil, {sharedPID}, {hostPort(port)}, {testbed.HostNetwork}}
+	config := c.PodConfig(options[random.IntN(len(options))]...)
+	m := &podModel{chaos: c}
+	steps := []func() error{func() error { return m.run(config) }}
+	for range 1 + random.IntN(2) {
+		container := &containerModel{state: created, code: killedCode, quick: random.IntN(2) == 0}
+		if container.quick {
+			container.code = random.Int32N(100)
+		}
+		steps = append(steps, func() error { return m.create(container) })
+		for _, step := range []struct {
+			percent int
+			do      func(*containerModel) error
+		}{{90, m.start}, {30, m.resize}, {50, m.stop}, {30, m.remove}} {
+			if random.IntN(100) < step.percent {
+				steps = append(steps, func() error { return step.do(container) })
+			}
+		}
+	}
+	if random.IntN(4) > 0 {
+		steps = append(steps, m.stopPod)
+	}
+	for i, step := range append(steps, m.removePod) {
+		err := step()
+		if err == nil {
+			err = m.compare()
+		}
+		if err != nil {
+			return fmt.Errorf("%s, step %d: %w", config.GetMetadata().GetName(), i, err)
+		}
+	}
+	return nil
+}
+
+func (m *podModel) run(config *runtimeapi.PodSandboxConfig) error {
+	err := m.insist("RunPodSandbox", func(ctx context.Context) (err error) {
+		m.pod, err = m.runPod(ctx, config)
+		return err
+	})
+	if err != nil || config.GetLinux().GetSecurityContext().GetNamespaceOptions().GetNetwork() == runtimeapi.NamespaceMode_NODE {
+		return err
+	}
+	return m.insist("PodSandboxStatus", func(ctx context.Context) error {
+		reply, err := m.Runtime.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: m.pod.ID})
+		if m.ip = reply.GetStatus().GetNetwork().GetIp(); err == nil && m.ip == "" {
+			return fmt.Errorf("the pod has no address: %v", reply)
+		}
+		return err
+	})
+}
+
+func (m *podModel) create(c *containerModel) error {
+	script := fmt.Sprintf("%slines 1 %d; exec sleep 86400", linesFunction, linesPerContainer)
+	if c.quick {
+		script = fmt.Sprintf("%slines 1 %d; exit %d", linesFunction, linesPerContainer, c.code)
+	}
+	config := m.pod.ContainerConfig(testbed.Shell(script))
+	m.containers = append(m.containers, c)
+	return m.insist("CreateContainer", func(ctx context.Context) (err error) {
+		c.Container, err = m.createContainer(ctx, m.pod, config)
+		return err
+	})
+}
+
+func (m *podModel) status(c *containerModel) (status *runtimeapi.ContainerStatus, err error) {
+	err = m.insist("ContainerStatus", func(ctx context.Context) error {
+		status, err = m.containerStatus(ctx, c.ID)
+		return err
+	})
+	return status, err
+}
+
+func (m *podModel) start(c *containerModel) error {
+	disturbed, daemonDied := disturbedSince(&m.epoch), disturbedSince(&m.daemonEpoch)
+	serverKills := m.serverKills.Load()
+	err := m.insist("StartContainer", func(ctx context.Context) error {
+		err := m.startContainer(ctx, c.ID)
+		if err != nil && disturbed() {
+			// An earlier try may have started it.
+			if status, unknown := m.containerStatus(ctx, c.ID); unknown == nil && status.GetState() != created {
+				return nil
+			}
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	var status *runtimeapi.ContainerStatus
+	for deadline := time.Now().Add(testbed.Patience); ; time.Sleep(20 * time.Millisecond) {
+		if status, err = m.status(c); err != nil {
+			return err
+		}
+		if status.GetState() == exited || status.GetState() == running && !c.quick {
+			break
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("it neither runs nor ends: %v", status)
+		}
+	}
+
+	c.state = status.GetState()
+	switch code := status.GetExitCode(); {
+	case c.state == running:
+		return nil
+	case c.quick && code == c.code:
+		return logHolds(stdoutOf(c.Container), linesPerContainer, daemonDied())
+	case daemonDied() && code == startErrorCode:
+		m.failedStarts.Add(1)
+	case daemonDied() && code == unknownCode && m.serverKills.Load() > serverKills:
+		m.lostExits.Add(1)
+	default:
+		return fmt.Errorf("the container should run, or exit with %d: %v", c.code, status)
+	}
+	c.code = status.GetExitCode()
+	return nil
+}
+
+func (m *podModel) resize(c *containerModel) error {
+	const limit = 96 << 20
+	if c.state == exited {
+		return nil
+	}
+	if err := m.insist("UpdateContainerResources", func(ctx context.Context) error { return m.limitMemory(ctx, c.ID, limit) }); err != nil {
+		return err
+	}
+	status, err := m.status(c)
+	if err == nil && status.GetResources().GetLinux().GetMemoryLimitInBytes() != limit {
+		return fmt.Errorf("the new limit does not show: %v", status)
+	}
+	return err
+}
+
+func (m *podModel) stop(c *containerModel) error {
+	return m.ending("StopContainer", []*containerModel{c}, func(ctx context.Context) error { return m.stopContainer(ctx, c.ID, 0) })
+}
+
+func (m *podModel) stopPod() error {
+	m.stopped = true
+	return m.ending("StopPodSandbox", m.containers, func(ctx context.Context) error { return m.node.stopPod(ctx, m.pod.ID) })
+}
+
+// ending makes a call that kills those of the containers that run.
+func (m *podModel) ending(what string, containers []*containerModel, call func(context.Context) error) error {
+	daemonDied, serverKills := disturbedSince(&m.daemonEpoch), m.serverKills.Load()
+	if err := m.insist(what, call); err != nil {
+		return err
+	}
+	for _, c := range containers {
+		if c.state != running {
+			continue
+		}
+		status, err := m.status(c)
+		if err != nil {
+			return err
+		}
+		c.state = exited
+		if status.GetExitCode() == unknownCode && daemonDied() && m.serverKills.Load() > serverKills {
+			m.lostExits.Add(1)
+			c.code = unknownCode
+		}
+	}
+	return nil
+}
+
+func (m *podModel) remove(c *containerModel) error {
+	m.containers = slices.DeleteFunc(m.containers, func(other *containerModel) bool { return other == c })
+	return m.insist("RemoveContainer", func(ctx context.Context) error { return m.removeContainer(ctx, c.ID) })
+}
+
+func (m *podModel) removePod() error {
+	m.stopped, m.removed, m.containers = true, true, nil
+	return m.insist("RemovePodSandbox", func(ctx context.Context) error { return m.node.removePod(ctx, m.pod.ID) })
+}
+
+// compare checks the lists, the statuses and the pod's lease against the model.
+func (m *podModel) compare() error {
+	var pods []*runtimeapi.PodSandbox
+	var containers []*runtimeapi.Container
+	err := m.insist("the lists", func(ctx context.Context) (err error) {
+		pods, containers, err = m.tryLists(ctx, map[string]string{uidLabel: m.pod.Config.GetMetadata().GetUid()})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// An attempt that could not be undone at once is listed, as not ready, until it has been.
+	pods = slices.DeleteFunc(pods, func(pod *runtimeapi.PodSandbox) bool { return pod.GetId() != m.pod.ID && pod.GetState() == notReady })
+	if m.removed && len(pods) > 0 || !m.removed && (len(pods) != 1 || pods[0].GetId() != m.pod.ID || (pods[0].GetState() == notReady) != m.stopped) {
+		return fmt.Errorf("pod %s (stopped %t, removed %t) is listed as %v", m.pod.ID, m.stopped, m.removed, pods)
+	}
+	if len(containers) != len(m.containers) {
+		return fmt.Errorf("%d containers should be listed: %v", len(m.containers), containers)
+	}
+	for _, c := range m.containers {
+		status, err := m.status(c)
+		if err != nil {
+			return err
+		}
+		listed := findByID(containers, c.ID)
+		if listed == nil || listed.GetState() != c.state || status.GetState() != c.state || c.state == exited && status.GetExitCode() != c.code {
+			return fmt.Errorf("the container should be %s (code %d), and is listed as %s with the status %v", c.state, c.code, listed.GetState(), status)
+		}
+	}
+	return m.compareLease()
+}
+
+func (m *podModel) compareLease() error {
+	if m.ip == "" {
+		return nil
+	}
+	holder, err := os.ReadFile(filepath.Join(leaseDir, m.ip))
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if held := strings.HasPrefix(string(holder), m.pod.ID); held == m.stopped {
+		return fmt.Errorf("pod %s (stopped %t) has the address %s, whose lease says %q", m.pod.ID, m.stopped, m.ip, holder)
+	}
+	return nil
+}

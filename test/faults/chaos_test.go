@@ -1,0 +1,153 @@
+package faults
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/criserver/criserver/test/testbed"
+)
+
+const (
+	chaosWorkers = 3
+	// longestCalm is the most time between one recovery and the next kill.
+	longestCalm = 1500 * time.Millisecond
+)
+
+// TestChaos churns pods, each checked against a model at every step, while the server and the daemon
+// are killed at random. The seed fixes what is done, though not how the steps interleave.
+func TestChaos(t *testing.T) {
+	n := use(t)
+	seed, kills := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 12)
+	t.Logf("FAULTS_SEED=%d FAULTS_KILLS=%d", seed, kills)
+	cues := n.newCues()
+	witness := n.RunPod(sharedPID).Start(cues.script(`i=0; until [ -e /cues/end ]; do i=$((i+1)); lines $i $i; sleep 0.2; done; echo $i >&2`))
+	pid := n.pidOf(witness)
+	stopWatching := n.watchLists(witness)
+
+	c := &chaos{node: n}
+	workers, failed := errgroup.WithContext(t.Context())
+	var calm atomic.Bool
+	t.Cleanup(func() {
+		calm.Store(true)
+		_ = workers.Wait()
+	})
+	for worker := range uint64(chaosWorkers) {
+		random := rand.New(rand.NewPCG(seed, worker+1))
+		workers.Go(func() error {
+			for !calm.Load() {
+				if err := c.livePod(random, int32(8080+worker)); err != nil {
+					return err
+				}
+				c.pods.Add(1)
+			}
+			return nil
+		})
+	}
+	random := rand.New(rand.NewPCG(seed, 0))
+	for ; kills > 0 && failed.Err() == nil; kills-- {
+		time.Sleep(time.Duration(random.Int64N(int64(longestCalm))))
+		c.kill(random)
+	}
+	calm.Store(true)
+	require.NoError(t, errors.Join(workers.Wait(), stopWatching()))
+	t.Logf("%d kills of the server, %d of the daemon; %d pods; %d calls cut short; %d starts ended by a kill; %d exits lost with both down",
+		c.serverKills.Load(), c.daemonKills.Load(), c.pods.Load(), c.cutShort.Load(), c.failedStarts.Load(), c.lostExits.Load())
+
+	n.requireListed(1, 1)
+	n.requireUntouched(witness, pid)
+	cues.signal("end")
+	require.Zero(t, witness.WaitExit().GetExitCode())
+	stdout, stderr := witness.Output()
+	last, err := strconv.Atoi(strings.TrimSpace(stderr))
+	require.NoError(t, err)
+	assert.NoError(t, logHolds(stdout, last, c.daemonKills.Load() > 0))
+}
+
+type chaos struct {
+	node
+	// epoch is odd while something is down, so a call that saw one even value throughout met no fault.
+	epoch atomic.Int64
+	// daemonEpoch is the same for the daemon alone.
+	daemonEpoch atomic.Int64
+
+	serverKills, daemonKills, pods, cutShort, failedStarts, lostExits atomic.Int64
+}
+
+func (c *chaos) kill(random *rand.Rand) {
+	victims := random.IntN(10)
+	server, daemon := victims < 7, victims >= 6
+	outage := time.Duration(random.Int64N(int64(300 * time.Millisecond)))
+	c.epoch.Add(1)
+	defer c.epoch.Add(1)
+	if server {
+		c.serverKills.Add(1)
+		c.Server.Kill()
+	}
+	if daemon {
+		c.daemonKills.Add(1)
+		c.daemonEpoch.Add(1)
+		defer c.daemonEpoch.Add(1)
+		c.Daemon.Kill()
+	}
+	time.Sleep(outage)
+	c.Server.Start()
+	c.Daemon.Start()
+	c.WaitReady()
+}
+
+// disturbedSince returns a function that tells whether there has been a fault since now.
+func disturbedSince(epoch *atomic.Int64) func() bool {
+	began := epoch.Load()
+	return func() bool { return began%2 == 1 || epoch.Load() != began }
+}
+
+// insist repeats a call as kubelet does. A call that met no fault may not fail, except as Unavailable.
+func (c *chaos) insist(what string, call func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*testbed.Patience)
+	defer cancel()
+	for try := 0; ; try++ {
+		disturbed := disturbedSince(&c.epoch)
+		err := call(ctx)
+		if err == nil {
+			return nil
+		}
+		if ctx.Err() != nil || status.Code(err) == codes.AlreadyExists || status.Code(err) != codes.Unavailable && !disturbed() {
+			return fmt.Errorf("%s, at try %d: %w", what, try+1, err)
+		}
+		if try == 0 {
+			c.cutShort.Add(1)
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+}
+
+// logHolds is numbered, except that a killed dockerd loses the output that it had read and not yet spooled.
+func logHolds(output string, last int, daemonDied bool) error {
+	if !testbed.IsDocker() || !daemonDied {
+		return numbered(output, 1, last)
+	}
+	previous := 0
+	for line := range strings.Lines(output) {
+		text, _, _ := strings.Cut(line, " ")
+		if number, err := strconv.Atoi(text); err == nil {
+			if number <= previous {
+				return fmt.Errorf("the log has line %d after line %d", number, previous)
+			}
+			previous = number
+		}
+	}
+	return nil
+}
