@@ -11,7 +11,7 @@ import (
 
 // descriptorRest is how many times its own cost a count is reused for. A proxy may hold a million
 // sockets, and each takes a system call to recognise.
-const descriptorRest = 500
+const descriptorRest = 200
 
 // descriptorCount is a container's open files and sockets.
 type descriptorCount struct {

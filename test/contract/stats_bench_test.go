@@ -2,6 +2,7 @@ package contract
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -57,31 +58,29 @@ func statsCPUOf(t testing.TB, pid int) time.Duration {
 	return total
 }
 
-// BenchmarkStatsLeaveTheDaemonIdle compares the daemon's CPU over seconds with ten scrapes and with none.
+// BenchmarkStatsLeaveTheDaemonIdle compares the daemon's CPU in tenths of a second with a scrape and
+// without. They come in random order, so that the daemon's own timers fall on both alike.
 func BenchmarkStatsLeaveTheDaemonIdle(b *testing.B) {
+	const rounds = 200
 	n := testbed.Use(b)
 	for range 10 {
 		n.RunPod().Start().Sh("mkdir /files; cd /files; touch $(seq 1000)")
 	}
+	require.NoError(b, statsScrape(b.Context(), n.Client))
+	random := rand.New(rand.NewPCG(1, 2))
 	used := map[bool]time.Duration{}
 	for b.Loop() {
-		// The order cancels a trend, and nine seconds keep out of step with the daemon's timers.
-		for _, scraping := range []bool{false, true, true, false, true, false, false, true, false} {
-			before := statsCPUOf(b, n.Daemon.Pid())
-			for range 10 {
-				next := time.After(100 * time.Millisecond)
-				if scraping {
-					require.NoError(b, statsScrape(b.Context(), n.Client))
-				}
-				<-next
+		for _, round := range random.Perm(2 * rounds) {
+			scraping, before, next := round < rounds, statsCPUOf(b, n.Daemon.Pid()), time.After(100*time.Millisecond)
+			if scraping {
+				require.NoError(b, statsScrape(b.Context(), n.Client))
 			}
+			<-next
 			used[scraping] += statsCPUOf(b, n.Daemon.Pid()) - before
 		}
 	}
-	scraped, quiet := used[true].Seconds()/4/float64(b.N), used[false].Seconds()/5/float64(b.N)
-	b.ReportMetric(100*scraped, "scraped-%core")
-	b.ReportMetric(100*quiet, "quiet-%core")
-	b.ReportMetric(scraped/quiet, "scraped/quiet")
+	b.ReportMetric(used[true].Seconds()/used[false].Seconds(), "scraped/quiet")
+	b.ReportMetric(float64((used[true]-used[false]).Microseconds())/float64(rounds*b.N), "daemon-µs/scrape")
 }
 
 // BenchmarkStatsOnAFullNode has 110 pods that all keep running, with 1,000 files each and one huge layer.
@@ -95,10 +94,12 @@ func BenchmarkStatsOnAFullNode(b *testing.B) {
 	n.RunPod().Start(testbed.Shell(statsMakeFiles + wakeEachSecond)).WaitOutput("made")
 
 	b.Run("ListContainerStats", func(b *testing.B) {
+		cpu := statsCPUOf(b, n.Server.Pid())
 		for b.Loop() {
 			_, err := n.Runtime.ListContainerStats(b.Context(), &runtimeapi.ListContainerStatsRequest{})
 			require.NoError(b, err)
 		}
+		b.ReportMetric(1000*(statsCPUOf(b, n.Server.Pid())-cpu).Seconds()/float64(b.N), "server-cpu-ms/op")
 	})
 	b.Run("Write200MiB", func(b *testing.B) {
 		var slowest time.Duration
