@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -140,11 +141,15 @@ func TestGCFreesOnlyOurDeadPods(t *testing.T) {
 	stranger.Capabilities = nil
 	_, err := cni.Add(t.Context(), stranger)
 	require.NoError(t, err)
+	defer func(dir string) { libcni.CacheDir = dir }(libcni.CacheDir)
+	libcni.CacheDir = t.TempDir()
+	other.CacheDir = libcni.CacheDir
+	node.add(NewCNI(other), "builtin")
 	node.remove("calls")
 
 	require.NoError(t, cni.GC(t.Context(), func() []string { return []string{"live", "starting"} }))
 	assert.Equal(t, []string{"DEL.dead", "GC"}, node.calls())
-	assert.ElementsMatch(t, []string{"live/eth0", "starting/eth0", "sibling/eth0", "stranger/eth0"}, validAttachments(node))
+	assert.ElementsMatch(t, []string{"live/eth0", "starting/eth0", "sibling/eth0", "stranger/eth0", "builtin/eth0"}, validAttachments(node))
 	cached, err := os.ReadDir(filepath.Join(node.options.CacheDir, "results"))
 	require.NoError(t, err)
 	assert.Len(t, cached, 3)

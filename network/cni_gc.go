@@ -50,11 +50,16 @@ func (c *CNI) collect(ctx context.Context, live []string) error {
 	if err != nil {
 		return fmt.Errorf("read the CNI cache: %w", err)
 	}
+	// containerd's plugin and CRI-O keep their attachments in libcni's default cache.
+	others, err := libcni.NewCNIConfig(nil, nil).GetCachedAttachments("")
+	if err != nil {
+		return fmt.Errorf("read other runtimes' CNI cache: %w", err)
+	}
 	valid := make([]types.GCAttachment, 0, len(live))
 	for _, id := range live {
 		valid = append(valid, types.GCAttachment{ContainerID: id, IfName: podInterface})
 	}
-	for _, entry := range cached {
+	for _, entry := range slices.Concat(cached, others) {
 		attachment := types.GCAttachment{ContainerID: entry.ContainerID, IfName: entry.IfName}
 		if entry.Network == current.list.Name && !c.owns(entry) && !slices.Contains(valid, attachment) {
 			valid = append(valid, attachment)
