@@ -3,6 +3,7 @@ package docker
 import (
 	"context"
 	"errors"
+	"os"
 	"strconv"
 	"syscall"
 	"time"
@@ -57,11 +58,26 @@ func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Sign
 }
 
 // Release frees what we hold for an ended container. Docker has already freed its own part.
-func (b *Backend) Release(_ context.Context, ref backend.Ref) error {
+func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	if known := b.containers.peek(ref.ID); known != nil {
 		known.oom.Load().stop()
 	}
 	removeUnusedCgroup(loadRecord(ref), ref.ID)
+	if _, err := os.Lstat(stageDir(ref)); errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	inspected, err := d.inspect(ctx, ref.ID)
+	if errclass.NotFound.Ignore(err) != nil {
+		return err
+	}
+	if err == nil && translateState(inspected.State).Phase != backend.Exited {
+		// It never ran, and needs its mounts if the start is tried again.
+		return nil
+	}
 	return unstage(ref)
 }
 
@@ -93,7 +109,8 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 			b.finishRemoval(ctx, d, *known.imageID.Load())
 		}
 	}
-	return b.Release(ctx, ref)
+	removeUnusedCgroup(loadRecord(ref), ref.ID)
+	return unstage(ref)
 }
 
 func (b *Backend) findByKey(ctx context.Context, key string) ([]string, error) {
