@@ -2,7 +2,6 @@ package runtime
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -167,7 +166,7 @@ func (s *Service) buildContainer(ctx context.Context, c *container, plan *backen
 	if s.plugins != nil {
 		plan.Adjust = s.adjuster(ctx, c)
 	}
-	id, err := s.createInDaemon(ctx, func() (string, error) { return s.backend.Create(ctx, plan) })
+	id, err := s.backend.Create(ctx, plan)
 	if err != nil {
 		return err
 	}
@@ -204,15 +203,6 @@ func (s *Service) joinPID(ctx context.Context, p *pod, plan *backend.Container) 
 		plan.JoinID, plan.JoinPID = v.GetPauseId(), int(v.GetPausePid())
 	}
 	return nil
-}
-
-// createInDaemon clears the way when the daemon still has the name from an attempt that was cut short.
-func (s *Service) createInDaemon(ctx context.Context, create func() (string, error)) (string, error) {
-	id, err := create()
-	if errors.Is(err, errclass.Exists) && s.reconcile(ctx, false) == nil {
-		return create()
-	}
-	return id, err
 }
 
 func (s *Service) commitContainer(ctx context.Context, c *container) (string, error) {

@@ -117,6 +117,9 @@ func (s *Service) apply(ctx context.Context, c *container, state backend.State) 
 		s.emit(c.pod, v.GetId(), runtimeapi.ContainerEventType_CONTAINER_STARTED_EVENT)
 		s.plugins.Started(ctx, c.pod.view.Load().Pod, c.view.Load().Container)
 		c.log().Info("Container is started")
+		if c.pod.view.Load().GetPhase() == statev1.Pod_STOPPED {
+			s.checkPodSoon(c.pod)
+		}
 	} else if state.Phase == backend.Running && int64(state.PID) != v.GetPid() {
 		// Someone restarted it behind our back, faster than we could see it exit.
 		s.note(c, func(r *statev1.Container) { r.Pid = int64(state.PID) })

@@ -13,7 +13,7 @@ import (
 type unread struct {
 	pods, containers map[string]bool
 	// homeless are whole records of containers whose pod's record is lost.
-	homeless []*statev1.Container
+	homeless map[string]*statev1.Container
 }
 
 // load reads the state into memory, and resumes the logs of running containers.
@@ -47,12 +47,12 @@ func (s *Service) load() error {
 	for _, record := range pods {
 		s.restorePod(record, used[record.GetKey()])
 	}
-	s.unread = unread{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers)}
+	s.unread = unread{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers), homeless: map[string]*statev1.Container{}}
 	for _, record := range containers {
 		if p := s.registry.podByKey(record.GetPodKey()); p != nil {
 			s.restoreContainer(p, record)
 		} else {
-			s.unread.homeless = append(s.unread.homeless, record)
+			s.unread.homeless[record.GetKey()] = record
 		}
 	}
 	return nil
@@ -73,7 +73,7 @@ func (s *Service) restorePod(record *statev1.Pod, used bool) *pod {
 	return p
 }
 
-func (s *Service) restoreContainer(p *pod, record *statev1.Container) {
+func (s *Service) restoreContainer(p *pod, record *statev1.Container) *container {
 	c := newContainer(p, record)
 	v := c.view.Load()
 	c.abandoned.Store(!v.visible())
@@ -87,6 +87,7 @@ func (s *Service) restoreContainer(p *pod, record *statev1.Container) {
 		s.resumeLog(c)
 	}
 	s.registry.addContainer(c)
+	return c
 }
 
 // unrecordedPods finds pods that have pinned namespaces but have lost their whole state directory.

@@ -51,7 +51,7 @@ func (s *Service) runPause(ctx context.Context, v *podView) (startedPause, error
 		return startedPause{}, err
 	}
 	ref := request.Ref
-	if ref.ID, err = s.createInDaemon(ctx, func() (string, error) { return s.backend.CreatePause(ctx, request) }); err != nil {
+	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
 		return startedPause{}, fmt.Errorf("create the pause container: %w", err)
 	}
 	started, err := s.backend.Start(ctx, ref)

@@ -41,13 +41,14 @@ func (s *Service) RemovePodSandbox(ctx context.Context, request *runtimeapi.Remo
 // stopPod needs the pod's lock.
 func (s *Service) stopPod(ctx context.Context, p *pod) error {
 	v := p.view.Load()
-	if p.gone.Load() || v.GetPhase() == statev1.Pod_STOPPED {
+	if p.gone.Load() {
 		return nil
 	}
 	if v.GetPhase() == statev1.Pod_READY || v.GetPhase() == statev1.Pod_BROKEN {
 		s.notePod(p, func(r *statev1.Pod) { r.Phase = statev1.Pod_STOPPING })
 	}
-	if err := s.eachContainer(p, func(c *container) error { return s.stopContainer(ctx, c, 0) }); err != nil {
+	// Even a stopped pod may have a process: a start that a dead predecessor sent can land late.
+	if err := s.eachContainer(p, func(c *container) error { return s.stopContainer(ctx, c, 0) }); err != nil || v.GetPhase() == statev1.Pod_STOPPED {
 		return err
 	}
 	if v.GetPhase() == statev1.Pod_READY || v.GetPhase() == statev1.Pod_BROKEN || p.announced.Load() && !v.visible() {

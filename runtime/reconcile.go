@@ -33,14 +33,13 @@ func (s *Service) reconcile(ctx context.Context, fresh bool) error {
 	if err != nil {
 		return fmt.Errorf("list containers: %w", err)
 	}
-	s.adoptOrphans(limited, listed)
+	checks := s.adoptOrphans(limited, listed, fresh)
 
 	phases := make(map[string]backend.Phase, len(listed))
 	for _, item := range listed {
 		phases[item.ID] = item.Phase
 	}
 	pods, containers := s.registry.all()
-	var checks []func()
 	for _, p := range pods {
 		if p.unsettled(phases, fresh) {
 			checks = append(checks, func() { s.checkPodNow(p) })
@@ -170,7 +169,7 @@ func (s *Service) settlePod(ctx context.Context, p *pod, fault string) error {
 	switch phase := p.view.Load().GetPhase(); {
 	case p.abandoned.Load(), phase == statev1.Pod_REMOVING:
 		return s.removePod(ctx, p)
-	case phase == statev1.Pod_STOPPING:
+	case phase == statev1.Pod_STOPPING, phase == statev1.Pod_STOPPED:
 		return s.stopPod(ctx, p)
 	case phase == statev1.Pod_BROKEN && !slices.ContainsFunc(s.registry.containersOf(p), func(c *container) bool { return c.view.Load().live() }):
 		// Nothing uses its address any more. While something does, ending it is kubelet's decision.

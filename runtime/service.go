@@ -92,7 +92,7 @@ type Service struct {
 	// resync asks the supervisor for an early reconcile.
 	resync    chan struct{}
 	strangers atomic.Pointer[[]string]
-	// reconciling guards unread, and keeps two reconciles from adopting one orphan.
+	// reconciling guards unread, and keeps the reconciles of two connections apart.
 	reconciling sync.Mutex
 	unread      unread
 }

@@ -76,8 +76,10 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 	s.options.Metrics.DaemonConnected(true)
 	logrus.WithField("version", s.link.Facts().Version).Infof("Connected to %s", s.traits.Name)
 
+	// Nothing may stand between the connection's end and the link's closing, which frees the callers.
 	go s.collectAddresses(ctx)
-	s.keepReconciling(ctx)
+	go s.keepReconciling(ctx)
+	<-ctx.Done()
 	return true, context.Cause(ctx)
 }
 
