@@ -1,0 +1,86 @@
+// Package bench drives criserver and its peer in turn, with one client, on the same daemon build,
+// runc and CNI chain. docs/performance.md gives the method.
+//
+//	PEER  the cri-dockerd binary to compare with on Docker
+package bench
+
+import (
+	"context"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/test/testbed"
+)
+
+func TestMain(m *testing.M) { testbed.Main(m) }
+
+// A contender starts its server on a freshly started daemon, with the other server off.
+type contender func(b *testing.B) (*testbed.Node, *testbed.Client)
+
+func ours(b *testing.B) (*testbed.Node, *testbed.Client) {
+	n := testbed.Use(b)
+	n.Server.Stop()
+	restartDaemons(n, testbed.DaemonConfig{})
+	n.Server.Start()
+	return n, n.Client
+}
+
+func peer(b *testing.B) (*testbed.Node, *testbed.Client) {
+	n := testbed.Use(b)
+	n.Server.Stop()
+	socket := testbed.ContainerdSocket
+	restartDaemons(n, testbed.DaemonConfig{CRIPlugin: !testbed.IsDocker()})
+	if testbed.IsDocker() {
+		socket = "/run/peer.sock"
+		n.StartProcess("peer", answers(socket), os.Getenv("PEER"), "--container-runtime-endpoint=unix://"+socket,
+			"--network-plugin=cni", "--cni-bin-dir="+testbed.CNIBinDir, "--cni-conf-dir="+testbed.CNIConfDir,
+			"--pod-infra-container-image="+testbed.PauseImage, "--streaming-bind-addr=127.0.0.1")
+	}
+	client := n.Connect(socket)
+	client.WaitReady()
+	return n, client
+}
+
+func restartDaemons(n *testbed.Node, containerd testbed.DaemonConfig) {
+	if n.Dockerd != nil {
+		n.Dockerd.Stop()
+		defer n.Dockerd.Start()
+	}
+	n.Containerd.Reconfigure(containerd)
+}
+
+func answers(socket string) func(context.Context) error {
+	return func(ctx context.Context) error {
+		conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		_, err = runtimeapi.NewRuntimeServiceClient(conn).Version(ctx, &runtimeapi.VersionRequest{})
+		return err
+	}
+}
+
+// compare measures each contender in turn. Several rounds spread a drift of the machine over both.
+func compare(b *testing.B, rounds int, measure func(*driver, figures)) {
+	if testbed.IsDocker() {
+		require.FileExists(b, os.Getenv("PEER"), "set PEER to the absolute path of a cri-dockerd binary, or BACKEND=containerd")
+	}
+	ourFigures, peerFigures := figures{}, figures{}
+	turn := func(name string, start contender, into figures) {
+		require.True(b, b.Run(name, func(b *testing.B) {
+			n, client := start(b)
+			measure(newDriver(b, n, client), into)
+		}))
+	}
+	for range rounds {
+		turn("criserver", ours, ourFigures)
+		turn("peer", peer, peerFigures)
+	}
+	printComparison(ourFigures, peerFigures)
+}

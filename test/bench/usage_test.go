@@ -1,0 +1,78 @@
+package bench
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/criserver/criserver/test/testbed"
+)
+
+var (
+	usageMicros = regexp.MustCompile(`usage_usec (\d+)`)
+	usageNanos  = regexp.MustCompile(`(\d+)`)
+	pssKiB      = regexp.MustCompile(`(?m)^Pss: +(\d+)`)
+	rssKiB      = regexp.MustCompile(`(?m)^Rss: +(\d+)`)
+)
+
+func number(path string, pattern *regexp.Regexp) (float64, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return 0, err
+	}
+	match := pattern.FindSubmatch(text)
+	if match == nil {
+		return 0, os.ErrNotExist
+	}
+	return strconv.ParseFloat(string(match[1]), 64)
+}
+
+func cgroupCPU(b *testing.B, cgroup string) time.Duration {
+	if testbed.CgroupV2() {
+		micros, err := number(filepath.Join("/sys/fs/cgroup", cgroup, "cpu.stat"), usageMicros)
+		require.NoError(b, err)
+		return time.Duration(micros) * time.Microsecond
+	}
+	nanos, err := number(filepath.Join("/sys/fs/cgroup/cpuacct", cgroup, "cpuacct.usage"), usageNanos)
+	require.NoError(b, err)
+	return time.Duration(nanos)
+}
+
+// stackCPU is all that the node has used, short-lived programs such as runc and CNI plugins included, less this client.
+func stackCPU(b *testing.B) time.Duration {
+	var own syscall.Rusage
+	require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &own))
+	return cgroupCPU(b, "/") - time.Duration(own.Utime.Nano()+own.Stime.Nano())
+}
+
+// stackMiB sums the proportional set size of the server, the daemons, the shims and the pause processes.
+func stackMiB(b *testing.B) float64 {
+	processes, err := filepath.Glob("/proc/[0-9]*")
+	require.NoError(b, err)
+	self, err := os.ReadFile("/proc/self/comm")
+	require.NoError(b, err)
+	var total float64
+	for _, process := range processes {
+		name, _ := os.ReadFile(filepath.Join(process, "comm"))
+		if filepath.Base(process) == "1" || slices.Contains([]string{"sh", "sleep", strings.TrimSpace(string(self))}, strings.TrimSpace(string(name))) {
+			continue
+		}
+		kib, _ := number(filepath.Join(process, "smaps_rollup"), pssKiB) // A process may have just ended.
+		total += kib / 1024
+	}
+	return total
+}
+
+func residentMiB(b *testing.B, pid int) float64 {
+	kib, err := number(filepath.Join("/proc", strconv.Itoa(pid), "smaps_rollup"), rssKiB)
+	require.NoError(b, err)
+	return kib / 1024
+}
