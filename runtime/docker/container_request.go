@@ -2,7 +2,6 @@ package docker
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"path"
 	"path/filepath"
@@ -54,7 +53,7 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 	for _, variable := range p.Env {
 		if !utf8.ValidString(variable) {
 			name, _, _ := strings.Cut(variable, "=")
-			return nil, unsupported("envs", fmt.Sprintf("the value of %q is not UTF-8, which Docker's API cannot carry", name))
+			return nil, errclass.Unsupported.Errorf("envs: the value of %q is not UTF-8, which Docker's API cannot carry; encode it, or mount it as a file", name)
 		}
 	}
 	resources, err := engineResources(p.Resources)
