@@ -4,7 +4,6 @@
 package critest
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -116,21 +115,25 @@ func runCritest(t *testing.T, focus string, skips []skip, flags []string) []spec
 			args = append(args, "--skip="+skip.specs)
 		}
 	}
-	var output bytes.Buffer
+	// A file, so that TESTBED_LOGS shows how far a run got that was cut short.
+	log, err := os.Create("/var/log/critest.log")
+	require.NoError(t, err)
+	defer log.Close()
 	cmd := exec.CommandContext(t.Context(), "ginkgo", append(append(args, suite, "--"), flags...)...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, &output, &output
+	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, log, log
 	runErr := cmd.Run()
-	require.NoError(t, os.WriteFile("/var/log/critest.log", output.Bytes(), 0o644))
+	output, err := os.ReadFile(log.Name())
+	require.NoError(t, err)
 	if focus != "" && runErr != nil {
-		t.Log(output.String())
+		t.Log(string(output))
 	}
 	assert.NoError(t, runErr, "critest; set TESTBED_LOGS to keep its whole output")
 
 	text, err := os.ReadFile(filepath.Join(dir, "report.json"))
-	require.NoError(t, err, output.String())
+	require.NoError(t, err, string(output))
 	var suites []struct{ SpecReports []specReport }
 	require.NoError(t, json.Unmarshal(text, &suites))
-	require.Len(t, suites, 1, output.String())
-	require.NotEmpty(t, suites[0].SpecReports, output.String())
+	require.Len(t, suites, 1, string(output))
+	require.NotEmpty(t, suites[0].SpecReports, string(output))
 	return suites[0].SpecReports
 }

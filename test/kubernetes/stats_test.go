@@ -12,12 +12,12 @@ import (
 
 const mebibyte = 1 << 20
 
-// worker burns CPU for a second, and then holds 16 MiB of memory and 8 MiB of writable layer.
+// worker burns some CPU, and then holds 16 MiB of memory and 8 MiB of writable layer.
 const worker = `
 containers:
 - name: main
   image: BUSYBOX
-  command: [sh, -c, "timeout 1 yes >/dev/null; dd if=/dev/zero of=/file bs=1M count=8; dd if=/dev/zero bs=16M count=1 | sleep 86400"]`
+  command: [sh, -c, "dd if=/dev/zero bs=1M count=100 | md5sum; dd if=/dev/zero of=/file bs=1M count=8; dd if=/dev/zero bs=16M count=1 | sleep 86400"]`
 
 // podSummary is the part of kubelet's summary of a pod that comes from the runtime.
 type podSummary struct {

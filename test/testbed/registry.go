@@ -95,6 +95,8 @@ func (r *registryServer) ServeHTTP(w http.ResponseWriter, request *http.Request)
 		return
 	}
 	if _, digest, ok := strings.Cut(request.URL.Path, "/blobs/"); ok && request.Method == http.MethodGet {
+		// The store refuses the open-ended range with which daemons resume. The whole blob is a valid answer.
+		request.Header.Del("Range")
 		traffic := r.traffic(digest)
 		traffic.started.Add(1)
 		traffic.active.Add(1)
