@@ -112,7 +112,12 @@ func (s *Service) planContainer(ctx context.Context, v *podView, config *runtime
 
 func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount) ([]*runtimeapi.Mount, error) {
 	facts := s.link.Facts()
-	if handler, _ := facts.Handler(v.GetHandler()); !handler.RecursiveReadOnly && slices.ContainsFunc(asked, (*runtimeapi.Mount).GetRecursiveReadOnly) {
+	handler, _ := facts.Handler(v.GetHandler())
+	// A runtime that does not know ID-mapped mounts would ignore the mappings.
+	if !handler.UserNamespaces && slices.ContainsFunc(asked, func(m *runtimeapi.Mount) bool { return len(m.GetUidMappings()) > 0 }) {
+		return nil, s.noUserNamespaces("mounts.uidMappings", handler)
+	}
+	if !handler.RecursiveReadOnly && slices.ContainsFunc(asked, (*runtimeapi.Mount).GetRecursiveReadOnly) {
 		return nil, errclass.Unsupported.Errorf("mounts.recursive_read_only: runtime handler %q on %s %s cannot do it (that takes Linux 5.12, runc 1.1 or crun, and on Docker Engine 25)",
 			handler.Name, s.traits.Name, facts.Version)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/limits"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -108,11 +109,15 @@ func (s *Service) check(ctx context.Context, c *container) error {
 func (s *Service) apply(ctx context.Context, c *container, state backend.State) {
 	s.resumeLog(c)
 	if v := c.view.Load(); !v.running() {
-		record := func(r *statev1.Container) {
+		if v.GetOomScoreOutdated() && state.Phase == backend.Running {
+			if err := limits.SetOOMScore(v.GetId(), state.PID, v.GetResources().GetOomScoreAdj()); err != nil {
+				c.log().WithError(err).Warn("The container keeps the OOM score that it was created with")
+			}
+		}
+		s.note(c, func(r *statev1.Container) {
 			r.Phase, r.Pid, r.LayerDir = statev1.Container_RUNNING, int64(state.PID), state.LayerDir
 			r.StartedAt = cmp.Or(state.StartedAt, state.FinishedAt, time.Now()).UnixNano()
-		}
-		s.note(c, record)
+		})
 		s.options.Stats.Track(v.GetId(), state.PID, state.LayerDir)
 		s.emit(c.pod, v.GetId(), runtimeapi.ContainerEventType_CONTAINER_STARTED_EVENT)
 		s.plugins.Started(ctx, c.pod.view.Load().Pod, c.view.Load().Container)

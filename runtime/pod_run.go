@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -73,8 +74,7 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	case !known:
 		return errclass.Invalid.Errorf("runtime_handler %q is not configured on this node (it has %s)", request.GetRuntimeHandler(), handlerNames(facts))
 	case validate.OwnUserNamespace(options) && !handler.UserNamespaces:
-		return errclass.Unsupported.Errorf("namespace_options.userns_options: runtime handler %q on %s %s cannot give a pod a user namespace (that takes --backend containerd, with runc 1.2 or crun, on Linux 6.3)",
-			handler.Name, s.traits.Name, facts.Version)
+		return s.noUserNamespaces("namespace_options.userns_options", handler)
 	case validate.OwnUserNamespace(options) && hostNetwork && !facts.UserNamespacesHostNetwork:
 		return errclass.Unsupported.Errorf("namespace_options.userns_options: a user namespace cannot be combined with the node's network here")
 	case hostNetwork:
@@ -84,6 +84,11 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 		return errclass.WrongState.Errorf("the pod network is not ready: %w", err)
 	}
 	return nil
+}
+
+func (s *Service) noUserNamespaces(field string, handler backend.Handler) error {
+	return errclass.Unsupported.Errorf("%s: runtime handler %q on %s %s has no user namespaces or ID-mapped mounts (they take --backend containerd with containerd 2.0, runc 1.2 or crun, and Linux 6.3)",
+		field, handler.Name, s.traits.Name, s.link.Facts().Version)
 }
 
 func handlerNames(facts *backend.Facts) string {
@@ -126,11 +131,13 @@ func (s *Service) planPod(request *runtimeapi.RunPodSandboxRequest, digest strin
 		record.Namespaces.Uts = ""
 	}
 
-	var err error
-	if record.Hostname == "" {
-		if record.Hostname, err = os.Hostname(); err != nil {
-			return nil, err
-		}
+	nodeName, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	record.Hostname = cmp.Or(record.Hostname, nodeName)
+	if record.Hostname != nodeName && record.Namespaces.Net == "" && !s.traits.JoinsByPath {
+		return nil, errclass.Unsupported.Errorf("hostname: on %s a pod on the node's network has the node's name (leave it empty, or use --backend containerd)", s.traits.Name)
 	}
 	if record.CgroupParent, err = cgroupParent(record.CgroupDriver, config.GetLinux().GetCgroupParent()); err != nil {
 		return nil, err

@@ -47,7 +47,7 @@ func (s *Service) updateResources(ctx context.Context, c *container, update *run
 		if err != nil {
 			return err
 		}
-		if err := validate.Resources("linux", wanted); err != nil {
+		if err := validate.Limits("linux", wanted); err != nil {
 			return err
 		}
 		if err := s.intend(c, func(r *statev1.Container) { r.PendingResources = wanted }); err != nil {
@@ -66,11 +66,15 @@ func (s *Service) settleResources(ctx context.Context, c *container) error {
 		return nil
 	}
 	err := s.backend.Update(ctx, s.ref(c), wanted)
-	if err == nil && v.running() && wanted.GetOomScoreAdj() != v.GetResources().GetOomScoreAdj() {
+	newScore := wanted.GetOomScoreAdj() != v.GetResources().GetOomScoreAdj()
+	if err == nil && newScore && v.running() {
 		err = limits.SetOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
 	}
 	if err == nil {
-		s.note(c, func(r *statev1.Container) { r.Resources, r.PendingResources = wanted, nil })
+		s.note(c, func(r *statev1.Container) {
+			r.Resources, r.PendingResources = wanted, nil
+			r.OomScoreOutdated = r.OomScoreOutdated || newScore && !v.running()
+		})
 		return nil
 	}
 	if ctx.Err() == nil && errclass.Unavailable.Ignore(err) != nil {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/moby/sys/mountinfo"
 	"github.com/opencontainers/selinux/go-selinux/label"
@@ -57,6 +58,9 @@ func (r *Resolver) Resolve(asked []*runtimeapi.Mount) ([]*runtimeapi.Mount, erro
 func (r *Resolver) hostSource(mount *runtimeapi.Mount) (err error) {
 	if mount.HostPath, err = r.follow(mount.HostPath); err != nil {
 		return err
+	}
+	if !utf8.ValidString(mount.HostPath) {
+		return errclass.Unsupported.Errorf("host_path leads to %q, which is not UTF-8, and an OCI runtime's JSON cannot carry it", mount.HostPath)
 	}
 	if err := r.checkPropagation(mount); err != nil {
 		return err

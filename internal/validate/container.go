@@ -41,7 +41,7 @@ func Container(config *runtimeapi.ContainerConfig) error {
 		target(context.GetNamespaceOptions()),
 		absolute("masked_paths", context.GetMaskedPaths()...),
 		absolute("readonly_paths", context.GetReadonlyPaths()...),
-		Resources("linux.resources", config.GetLinux().GetResources()),
+		Limits("linux.resources", config.GetLinux().GetResources()),
 		enum("stop_signal", config.GetStopSignal(), runtimeapi.Signal_name),
 	)
 }

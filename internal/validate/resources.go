@@ -53,6 +53,23 @@ func Resources(field string, r *runtimeapi.LinuxContainerResources) error {
 	return nil
 }
 
+// Limits checks the whole of a container's resources, which the kernel will be given.
+func Limits(field string, r *runtimeapi.LinuxContainerResources) error {
+	const leastMicros, mostPeriodMicros = 1000, 1_000_000
+	if err := Resources(field, r); err != nil {
+		return err
+	}
+	switch period, quota := r.GetCpuPeriod(), r.GetCpuQuota(); {
+	case period != 0 && (period < leastMicros || period > mostPeriodMicros):
+		return invalid("%s.cpu_period %d is outside %d to %d microseconds", field, period, leastMicros, mostPeriodMicros)
+	case quota > 0 && quota < leastMicros:
+		return invalid("%s.cpu_quota %d is below %d microseconds", field, quota, leastMicros)
+	case r.GetMemorySwapLimitInBytes() > 0 && r.GetMemoryLimitInBytes() <= 0:
+		return invalid("%s.memory_swap_limit_in_bytes needs memory_limit_in_bytes", field)
+	}
+	return nil
+}
+
 // Update checks a request to change a container's resources.
 func Update(request *runtimeapi.UpdateContainerResourcesRequest) error {
 	return first(linuxOnly("windows", request.GetWindows() != nil), Resources("linux", request.GetLinux()))

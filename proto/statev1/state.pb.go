@@ -644,9 +644,11 @@ type Container struct {
 	// The spool held output that could not be written to the log when the exit was saved.
 	LogUnfinished bool `protobuf:"varint,32,opt,name=log_unfinished,json=logUnfinished,proto3" json:"log_unfinished,omitempty"`
 	// The container as NRI plugins saw it, an encoded nri.pkg.api.v1alpha1.Container.
-	NriView       []byte `protobuf:"bytes,33,opt,name=nri_view,json=nriView,proto3" json:"nri_view,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	NriView []byte `protobuf:"bytes,33,opt,name=nri_view,json=nriView,proto3" json:"nri_view,omitempty"`
+	// An update changed the OOM score before the start, and the daemon still has the old one.
+	OomScoreOutdated bool `protobuf:"varint,34,opt,name=oom_score_outdated,json=oomScoreOutdated,proto3" json:"oom_score_outdated,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Container) Reset() {
@@ -910,6 +912,13 @@ func (x *Container) GetNriView() []byte {
 	return nil
 }
 
+func (x *Container) GetOomScoreOutdated() bool {
+	if x != nil {
+		return x.OomScoreOutdated
+	}
+	return false
+}
+
 type Attachment_Argument struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1028,7 +1037,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\fcapabilities\x18\x04 \x01(\fR\fcapabilities\x1a4\n" +
 	"\bArgument\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\x91\v\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xbf\v\n" +
 	"\tContainer\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x17\n" +
@@ -1068,7 +1077,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\amessage\x18\x1e \x01(\tR\amessage\x12\x1b\n" +
 	"\tlayer_dir\x18\x1f \x01(\tR\blayerDir\x12%\n" +
 	"\x0elog_unfinished\x18  \x01(\bR\rlogUnfinished\x12\x19\n" +
-	"\bnri_view\x18! \x01(\fR\anriView\x1a9\n" +
+	"\bnri_view\x18! \x01(\fR\anriView\x12,\n" +
+	"\x12oom_score_outdated\x18\" \x01(\bR\x10oomScoreOutdated\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
