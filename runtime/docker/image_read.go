@@ -27,6 +27,15 @@ func (b *Backend) Accounts(ctx context.Context, image *backend.Image) (backend.A
 		return accounts, err
 	}
 	err = b.withScratch(ctx, d, image.ID, func(id string) (err error) {
+		// To name any file's owner in an archive, Docker 20.10 opens all of these, and a FIFO would hang it.
+		for _, name := range []string{"/etc/passwd", "/etc/group", "/etc/nsswitch.conf"} {
+			// The answer to a stat has no message, so it is left to the read to explain a failure.
+			if _, info, err := d.resolvePath(ctx, id, name); err == nil {
+				if err := checkReadable(name, info); err != nil {
+					return err
+				}
+			}
+		}
 		if accounts.Passwd, err = d.readFile(ctx, id, "/etc/passwd"); err == nil {
 			accounts.Group, err = d.readFile(ctx, id, "/etc/group")
 		}
@@ -98,7 +107,7 @@ func (d *daemon) readFile(ctx context.Context, id, name string) ([]byte, error) 
 				return err
 			}
 			defer archive.Close()
-			if info = stat; !info.Mode.IsRegular() || info.Size > backend.MaxAccountsFile {
+			if info = stat; checkReadable(name, info) != nil {
 				return nil
 			}
 			files := tar.NewReader(archive)
@@ -119,10 +128,16 @@ func (d *daemon) readFile(ctx context.Context, id, name string) ([]byte, error) 
 		return nil, errclass.Invalid.Errorf("the image's %s is a loop of links", name)
 	case err != nil:
 		return nil, fmt.Errorf("read the image's %s: %w", name, err)
-	case !info.Mode.IsRegular():
-		return nil, errclass.Invalid.Errorf("the image's %s is not a regular file", name)
-	case info.Size > backend.MaxAccountsFile:
-		return nil, errclass.Invalid.Errorf("the image's %s is larger than the limit of %d MiB", name, backend.MaxAccountsFile>>20)
 	}
-	return content, nil
+	return content, checkReadable(name, info)
+}
+
+func checkReadable(name string, info container.PathStat) error {
+	switch {
+	case !info.Mode.IsRegular():
+		return errclass.Invalid.Errorf("the image's %s is not a regular file", name)
+	case info.Size > backend.MaxAccountsFile:
+		return errclass.Invalid.Errorf("the image's %s is larger than the limit of %d MiB", name, backend.MaxAccountsFile>>20)
+	}
+	return nil
 }

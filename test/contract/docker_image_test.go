@@ -95,6 +95,10 @@ func TestDockerReadsAccountsSafely(t *testing.T) {
 			require.ErrorContains(t, err, "InvalidArgument", name)
 			require.ErrorContains(t, err, "/etc/passwd", name)
 		}
+		for _, name := range []string{"group", "nsswitch.conf"} {
+			_, err := create(name, map[string]testbed.File{"/etc/passwd": {Content: passwd}, "/etc/" + name: {FIFO: true}})
+			require.ErrorContains(t, err, "/etc/"+name+" is not a regular file")
+		}
 		assert.Empty(t, n.Docker("ps", "-aq", "--filter", "label=io.criserver.role=scratch"))
 	})
 }
