@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -102,7 +103,7 @@ func (r *rig) print(stream int, text string) {
 		r.append([2]string{r.source.Stdout, r.source.Stderr}[stream], []byte(text))
 		return
 	}
-	rest := append(r.pending[stream], text...)
+	rest := slices.Concat(r.pending[stream], []byte(text))
 	var records []byte
 	for {
 		end := bytes.IndexByte(rest[:min(len(rest), maxPiece)], '\n') + 1
