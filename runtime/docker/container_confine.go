@@ -24,16 +24,21 @@ func setUser(request *container.CreateRequest, user *runtimeapi.LinuxContainerUs
 	}
 }
 
-// isDefaultUser reports whether Docker would choose the same user, and no other group, if we named
-// none. That is worth knowing: for a named user, Docker mounts the image again on each exec.
-func (b *Backend) isDefaultUser(c *backend.Container) bool {
+// omitDefaultUser names no user where Docker would then choose the same one, and no further group.
+// For a named user, Docker mounts the image again on each exec.
+func (b *Backend) omitDefaultUser(request *container.CreateRequest, c *backend.Container) {
 	root := b.images.rootUser(c.Image.ID)
 	if root == nil || c.Image.Config.User != "" || c.User.GetUid() != 0 || c.User.GetGid() != int64(root.Gid) {
-		return false
+		return
 	}
-	return !slices.ContainsFunc(root.Sgids, func(group int) bool {
-		return !slices.Contains(c.User.GetSupplementalGroups(), int64(group))
-	})
+	added := slices.Clone(request.HostConfig.GroupAdd)
+	for _, group := range root.Sgids {
+		if !slices.Contains(c.User.GetSupplementalGroups(), int64(group)) {
+			return
+		}
+		added = slices.DeleteFunc(added, func(other string) bool { return other == strconv.Itoa(group) })
+	}
+	request.User, request.HostConfig.GroupAdd = "", added
 }
 
 func (d *daemon) confine(host *container.HostConfig, security *backend.Security, context *runtimeapi.LinuxContainerSecurityContext) error {

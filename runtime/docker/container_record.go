@@ -25,6 +25,8 @@ type record struct {
 	Systemd      bool   `json:"systemd,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.
 	CgroupFiles map[string]string `json:"cgroupFiles,omitempty"`
+	// OOMScore is from an update before the start, which Docker has no field for.
+	OOMScore *int64 `json:"oomScore,omitempty"`
 }
 
 // loadRecord returns the zero record for a pause container, and for a record that is lost.

@@ -168,9 +168,7 @@ func (b *Backend) containerRequest(d *daemon, c *backend.Container) (*container.
 		config.Labels[labelLogPath] = filepath.Join(dir, file)
 	}
 	setUser(request, c.User)
-	if b.isDefaultUser(c) {
-		config.User = ""
-	}
+	b.omitDefaultUser(request, c)
 	security := c.Config.GetLinux().GetSecurityContext()
 	if err := d.confine(host, &c.Security, security); err != nil {
 		return nil, err

@@ -136,11 +136,14 @@ func (b *Backend) Update(ctx context.Context, ref backend.Ref, r *runtimeapi.Lin
 		return err
 	}
 	// Docker's update may have reset these files, so they are written even if they are unchanged.
-	saved := loadRecord(ref)
-	if err := writeCgroup(before.State.Pid, ref.ID, files); err != nil || maps.Equal(files, saved.CgroupFiles) {
+	if err := writeCgroup(before.State.Pid, ref.ID, files); err != nil {
 		return err
 	}
+	saved := loadRecord(ref)
 	saved.CgroupFiles = files
+	if !before.State.Running {
+		saved.OOMScore = new(r.GetOomScoreAdj())
+	}
 	return saved.save(ref)
 }
 

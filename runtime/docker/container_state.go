@@ -12,6 +12,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/limits"
 )
 
 // Start starts a created container.
@@ -21,7 +22,8 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		return backend.State{}, err
 	}
 	known := b.containers.get(ref.ID)
-	watch := b.oom.watch(loadRecord(ref), ref.ID)
+	saved := loadRecord(ref)
+	watch := b.oom.watch(saved, ref.ID)
 	known.oom.Swap(watch).stop()
 	known.ownStart.Store(true)
 	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
@@ -39,7 +41,10 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	if err != nil || state.Phase != backend.Running {
 		return state, err
 	}
-	if err := known.limitOnce(ref, state.PID); err != nil {
+	if err = known.limitOnce(ref, state.PID); err == nil && saved.OOMScore != nil {
+		err = limits.SetOOMScore(ref.ID, state.PID, *saved.OOMScore)
+	}
+	if err != nil && inContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
 		undo, cancel := cleanupContext(ctx)
 		defer cancel()

@@ -107,13 +107,19 @@ func TestDefaultSeccompHoldsOnAnUnconfinedDaemon(t *testing.T) {
 
 func TestUserIsLeftToDockerOnlyWhereItWouldChooseTheSame(t *testing.T) {
 	b, c := new(Backend), testContainer(t)
-	assert.False(t, b.isDefaultUser(c), "the image's accounts are unknown")
+	asked := func() []string {
+		request := &container.CreateRequest{Config: &container.Config{}, HostConfig: &container.HostConfig{}}
+		setUser(request, c.User)
+		b.omitDefaultUser(request, c)
+		return append([]string{request.User}, request.HostConfig.GroupAdd...)
+	}
+	assert.Equal(t, []string{"0:0"}, asked(), "the image's accounts are unknown")
 	b.images.edit(c.Image.ID, func(entry *imageEntry) { entry.root = &user.ExecUser{Sgids: []int{10}} })
-	assert.False(t, b.isDefaultUser(c), "Docker would add group 10")
-	c.User.SupplementalGroups = []int64{0, 10}
-	assert.True(t, b.isDefaultUser(c))
+	assert.Equal(t, []string{"0:0"}, asked(), "Docker would add group 10")
+	c.User.SupplementalGroups = []int64{0, 10, 20}
+	assert.Equal(t, []string{"", "20"}, asked())
 	c.Image.Config.User = "nobody"
-	assert.False(t, b.isDefaultUser(c), "Docker would use the image's user")
+	assert.Equal(t, []string{"0:0", "10", "20"}, asked(), "Docker would use the image's user")
 }
 
 func TestSwapIsOffUnlessAskedFor(t *testing.T) {

@@ -43,6 +43,10 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		defer messages.Close()
 		return followPull(messages, progress)
 	})
+	if says(err, "NAME_UNKNOWN") || says(err, "MANIFEST_UNKNOWN") || says(err, "manifest unknown") {
+		// The classic store passes some of a registry's answers on as its own failure.
+		return nil, errclass.NotFound.Wrap(err)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -82,13 +82,27 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 			}
 		}
 		current := *inspected
-		current.RepoTags, current.RepoDigests = qualifyNames(summary.RepoTags, summary.RepoDigests)
+		current.RepoTags, current.RepoDigests = qualifyNames(summary.RepoTags, summary.RepoDigests, d.impliedDigests(&summary))
 		if !b.images.hides(&current) {
 			images = append(images, &current)
 		}
 	}
 	b.images.forget(func(id string) bool { return !listed[id] })
 	return images, nil
+}
+
+// impliedDigests are those that the containerd store shows on an inspect, but lists for one name only.
+func (d *daemon) impliedDigests(summary *image.Summary) []string {
+	if !d.usesContainerdStore() {
+		return nil
+	}
+	var digests []string
+	for _, name := range summary.RepoTags {
+		if named, err := reference.ParseNormalizedNamed(name); err == nil {
+			digests = append(digests, named.Name()+"@"+summary.ID)
+		}
+	}
+	return digests
 }
 
 // qualifyNames sorts names by their form, since Docker lists some digests as tags, and drops its "<none>".
