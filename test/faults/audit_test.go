@@ -50,7 +50,7 @@ func (n node) inventory() []string {
 		"listed":           n.listedIDs(),
 		"daemon":           n.daemonObjects(),
 		"mount":            n.podMounts(),
-		"cgroup":           containerCgroups(),
+		"cgroup":           cgroupNames(),
 		"address":          leases(),
 		"link":             n.podLinks(),
 		"host-port rule":   n.hostPortRules(),
@@ -120,6 +120,16 @@ func (n node) podMounts() []string {
 	return slices.DeleteFunc(n.mountPoints(), func(point string) bool {
 		return slices.Contains([]string{"/run/netns", "/run/docker/netns/default", "/var/lib/docker", bootID}, point)
 	})
+}
+
+// cgroupNames gives each cgroup once, however many hierarchies have it.
+func cgroupNames() []string {
+	var names []string
+	for _, dir := range containerCgroups() {
+		names = append(names, dir[strings.Index(dir, "/kubepods/"):])
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // containerCgroups are the children of the pods' cgroups, which are kubelet's.

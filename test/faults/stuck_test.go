@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -212,4 +213,21 @@ func TestStuckMountSource(t *testing.T) {
 		n.requireUndisturbed(pod)
 		revive()
 	})
+}
+
+// Debris that the daemon cannot remove must not keep the server from taking stock of the rest.
+func TestStuckRemovalOfDebris(t *testing.T) {
+	n := use(t)
+	steps := n.intercept()
+	pod := n.RunPod()
+	live, debris := pod.Start(), pod.Create()
+	lost, damaged := n.recordOf("containers", debris.ID), n.recordOf("pods", pod.ID)
+	n.Server.Kill()
+	require.NoError(t, os.RemoveAll(filepath.Dir(lost)))
+	n.write(damaged, nil)
+	held := steps.hold(before(onBackend("DELETE /containers/ID", "Containers/Delete"), debris.ID))
+	n.Server.Start()
+	held.waitCaught()
+	n.requireUndisturbed(pod)
+	assert.Equal(t, running, live.Status().GetState())
 }
