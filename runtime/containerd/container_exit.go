@@ -158,7 +158,7 @@ func (b *Backend) drain(ctx context.Context, daemon *connection, c *container, p
 	if seen.drained || p.pause {
 		return nil
 	}
-	if seen.launch != nil && poll(ctx, 250*time.Millisecond, seen.launch.Shim.closedOutput) {
+	if seen.launch != nil && len(seen.launch.Shim.Outputs) > 0 && poll(ctx, 250*time.Millisecond, seen.launch.Shim.closedOutput) {
 		c.rescueOutput(b.life)
 	} else {
 		// On a full disk, memory has to do.

@@ -127,7 +127,7 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 // or the bundle of an interrupted create that the daemon is still undoing.
 func metDepartingTask(err error, id string) bool {
 	says := func(text string) bool { return strings.Contains(err.Error(), text) }
-	return says("ttrpc: closed") || says("ttrpc: server closed") || says(id+": file exists") ||
+	return shimHungUp(err) || says(id+": file exists") ||
 		says("dial unix") && daemonCode(err) != codes.Unavailable
 }
 

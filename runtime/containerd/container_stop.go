@@ -118,8 +118,10 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	}
 	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
 	if absent(err) {
+		// containerd 1.6, killed during a create, keeps a shim with no task until it is told to delete that task.
+		err := b.deleteTask(ctx, daemon, c, p)
 		removeCgroup(p.cgroupsPath, c.id)
-		return nil
+		return err
 	}
 	if err != nil {
 		return failure("ask for the container's task", err)
@@ -132,9 +134,8 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 			return failure("wait for the container to die", err)
 		}
 	}
-	defer b.shims.enter(ctx, p.podID, shared)()
-	if _, err := daemon.tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
-		return failure("delete the container's task", err)
+	if err := b.deleteTask(ctx, daemon, c, p); err != nil {
+		return err
 	}
 	if reply.GetProcess().GetStatus() == task.Status_CREATED {
 		c.forgetTask(ctx)
@@ -142,6 +143,18 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 		c.learn(func(k *knowledge) { k.reaped = true })
 	}
 	return nil
+}
+
+// deleteTask asks again if the shim hung up: when a pod's last tasks are deleted together, it may
+// leave before it has answered for each.
+func (b *Backend) deleteTask(ctx context.Context, daemon *connection, c *container, p *plan) error {
+	defer b.shims.enter(ctx, p.podID, shared)()
+	var err error
+	poll(ctx, 10*time.Second, func() bool {
+		_, err = daemon.tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: c.id})
+		return unlessAbsent(err) == nil || !shimHungUp(err)
+	})
+	return failure("delete the container's task", unlessAbsent(err))
 }
 
 // forgetTask drops all traces of a task that is gone, so that none is taken for the next one's.

@@ -101,14 +101,14 @@ func shimAddress(bundle string) (socket string, version int) {
 	return strings.TrimPrefix(bootstrap.Address, "unix://"), max(bootstrap.Version, 2)
 }
 
-// closedOutput reports whether the shim is known to have written the last of a container's output.
+// closedOutput reports whether the shim has closed all of Outputs.
 func (s shim) closedOutput() bool {
 	for _, output := range s.Outputs {
 		if output.File.open() {
 			return false
 		}
 	}
-	return len(s.Outputs) > 0
+	return true
 }
 
 // wait waits for a task's exit at its shim.
@@ -126,6 +126,11 @@ func (s shim) wait(ctx context.Context, namespace, id string) (*shimapi.WaitResp
 	var reply shimapi.WaitResponse
 	service := fmt.Sprintf("containerd.task.v%d.Task", s.Version)
 	return &reply, client.Call(namespaces.WithNamespace(ctx, namespace), service, "Wait", &shimapi.WaitRequest{ID: id}, &reply)
+}
+
+// shimHungUp goes by the text, which is all that the daemon passes on.
+func shimHungUp(err error) bool {
+	return strings.Contains(err.Error(), ttrpc.ErrClosed.Error()) || strings.Contains(err.Error(), ttrpc.ErrServerClosed.Error())
 }
 
 // The weights with which callers enter a shim's gate.

@@ -71,6 +71,21 @@ func TestContainerdPodSharesOneShimThatLeavesWithItsLastContainer(t *testing.T) 
 	}
 }
 
+func TestContainerdDeletesAPodsLastTasksTogether(t *testing.T) {
+	if testbed.IsDocker() {
+		return
+	}
+	n := testbed.Use(t)
+	for range 5 {
+		pod := n.RunPod(testbed.PodPID(runtimeapi.NamespaceMode_POD))
+		pod.Start()
+		_, shim := containerdProcesses(t, n, pod.Start().ID)
+		pod.Stop()
+		pod.Remove()
+		containerdWaitGone(t, shim)
+	}
+}
+
 // containerd 1.7 and later delete ended tasks when they start, and keep no exit status.
 func TestContainerdExitWhileTheDaemonIsDownKeepsItsCode(t *testing.T) {
 	if testbed.IsDocker() {
