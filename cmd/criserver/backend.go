@@ -39,7 +39,6 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		Namespace:   settings.ContainerdNamespace,
 		Owner:       dirs.root,
 		Snapshotter: settings.ContainerdSnapshotter,
-		RootDir:     filepath.Join(dirs.root, "containerd"),
 		RunDir:      filepath.Join(dirs.run, "containerd"),
 		Handlers:    handlers,
 		HostsDirs:   settings.ContainerdHostsDirs,

@@ -35,9 +35,8 @@ type Options struct {
 	Owner string
 	// Snapshotter serves the handlers that name none.
 	Snapshotter string
-	// RootDir, on disk, and RunDir, on /run, are the backend's own. They need not exist yet.
-	RootDir string
-	RunDir  string
+	// RunDir, on /run, is the backend's own. It need not exist yet.
+	RunDir string
 	// Handlers are the runtime handlers. One with the empty name replaces the default.
 	Handlers []Handler
 	// HostsDirs hold registry configuration in containerd's hosts.toml layout.
