@@ -34,6 +34,12 @@ func TestHandlerCrun(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, testbed.CrunHandler, pod.Status().GetRuntimeHandler())
 
+		if testbed.IsDocker() && testbed.IsLatest() && mode == runtimeapi.NamespaceMode_POD {
+			// This Docker gives each container a time namespace, with which crun cannot join a PID namespace.
+			_, err := pod.TryStart()
+			assertRefusal(t, err, codes.Unimplemented, "namespace_options.pid", "time-namespaces")
+			return
+		}
 		c := pod.Start(withResources(kubeletResources(64, 50000, 512)))
 		for _, id := range containersInDaemon(n, pod.Config) {
 			assert.Equal(t, "crun", runtimeOf(id))

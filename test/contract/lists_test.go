@@ -126,7 +126,9 @@ func TestListsAndTheirStreamsAreFiltered(t *testing.T) {
 	}, item)
 	// kubelet's image collector keeps an image that a listed container names in either way.
 	for _, name := range []string{item.GetImage().GetImage(), item.GetImageRef()} {
-		assert.Equal(t, status.GetImageId(), n.Pull(name))
+		image, err := n.Images.ImageStatus(t.Context(), &runtimeapi.ImageStatusRequest{Image: &runtimeapi.ImageSpec{Image: name}})
+		require.NoError(t, err)
+		assert.Equal(t, status.GetImageId(), image.GetImage().GetId())
 	}
 }
 
