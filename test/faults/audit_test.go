@@ -23,7 +23,8 @@ const (
 )
 
 // auditFromHere returns a check that the node comes back to holding no more than it does now.
-func (n node) auditFromHere() func() {
+// Items that begin with one of excused are logged, and do not count.
+func (n node) auditFromHere(excused ...string) func() {
 	before := n.inventory()
 	return func() {
 		n.t.Helper()
@@ -31,7 +32,10 @@ func (n node) auditFromHere() func() {
 		deadline := time.Now().Add(leakPatience)
 		for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
 			leaks := slices.DeleteFunc(n.inventory(), func(item string) bool { return slices.Contains(before, item) })
-			if len(leaks) == 0 {
+			if !slices.ContainsFunc(leaks, func(item string) bool { return !hasAnyPrefix(item, excused) }) {
+				if len(leaks) > 0 {
+					n.t.Logf("left behind by the daemon itself:\n%s", strings.Join(leaks, "\n"))
+				}
 				return
 			}
 			if time.Now().After(deadline) {
@@ -41,6 +45,10 @@ func (n node) auditFromHere() func() {
 			time.Sleep(pause)
 		}
 	}
+}
+
+func hasAnyPrefix(text string, prefixes []string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
 }
 
 // inventory names everything on the node that a pod can leave behind.
@@ -205,12 +213,34 @@ func readProcess(pid int) (p process, alive bool) {
 func (n node) otherProcesses() []string {
 	var others []string
 	expected := []int{1, os.Getpid(), n.Server.Pid(), n.Daemon.Pid(), n.Containerd.Pid()}
-	for _, p := range processes() {
-		if !slices.Contains(expected, p.pid) {
+	all := processes()
+	underShims := shimsAndDescendants(all)
+	for _, p := range all {
+		if slices.Contains(underShims, p.pid) {
+			others = append(others, fmt.Sprint("shim or container ", p.pid, " ", p.command))
+		} else if !slices.Contains(expected, p.pid) {
 			others = append(others, fmt.Sprint(p.pid, " ", p.command))
 		}
 	}
 	return others
+}
+
+// shimsAndDescendants puts parents before their children.
+func shimsAndDescendants(all []process) []int {
+	var pids []int
+	for _, p := range all {
+		if program, _, _ := strings.Cut(p.command, " "); strings.HasPrefix(filepath.Base(program), "containerd-shim") {
+			pids = append(pids, p.pid)
+		}
+	}
+	for i := 0; i < len(pids); i++ {
+		for _, p := range all {
+			if p.parent == pids[i] {
+				pids = append(pids, p.pid)
+			}
+		}
+	}
+	return pids
 }
 
 // heldByProcess finds what lives on only because a process has it open: namespaces and deleted files.

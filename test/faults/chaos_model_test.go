@@ -46,7 +46,7 @@ func (c *chaos) livePod(random *rand.Rand, port int32) error {
 	options := [][]testbed.PodOption{nil, {sharedPID}, {hostPort(port)}, {testbed.HostNetwork}}
 	config := c.PodConfig(options[random.IntN(len(options))]...)
 	m := &podModel{chaos: c}
-	steps := []func() error{func() error { return m.run(config) }}
+	steps := []func() error{func() error { return m.runSandbox(config) }}
 	for range 1 + random.IntN(2) {
 		container := &containerModel{state: created, code: killedCode, quick: random.IntN(2) == 0}
 		if container.quick {
@@ -73,11 +73,12 @@ func (c *chaos) livePod(random *rand.Rand, port int32) error {
 		if err != nil {
 			return fmt.Errorf("%s, step %d: %w", config.GetMetadata().GetName(), i, err)
 		}
+		c.steps.Add(1)
 	}
 	return nil
 }
 
-func (m *podModel) run(config *runtimeapi.PodSandboxConfig) error {
+func (m *podModel) runSandbox(config *runtimeapi.PodSandboxConfig) error {
 	err := m.insist("RunPodSandbox", func(ctx context.Context) (err error) {
 		m.pod, err = m.runPod(ctx, config)
 		return err

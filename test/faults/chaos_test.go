@@ -22,22 +22,38 @@ import (
 
 const (
 	chaosWorkers = 3
-	// longestCalm is the most time between one recovery and the next kill.
-	longestCalm = 1500 * time.Millisecond
+	// A kill comes after up to so many steps have succeeded and a delay, so that a slow machine gets as far as a fast one.
+	mostSteps    = 6
+	longestDelay = 100 * time.Millisecond
 )
+
+// dockersOwnDebris is what a dockerd that is killed in a create, start or remove can lose track of.
+// Its API no longer shows these, so none of its clients can free them.
+var dockersOwnDebris = []string{
+	"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim or container ", "cgroup: ",
+	"layer or spool: ", "mount: /var/lib/docker/", "file: /run/containerd/",
+}
 
 // TestChaos churns pods, each checked against a model at every step, while the server and the daemon
 // are killed at random. The seed fixes what is done, though not how the steps interleave.
 func TestChaos(t *testing.T) {
-	n := use(t)
-	seed, kills := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 12)
+	seed, kills := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 16)
 	t.Logf("FAULTS_SEED=%d FAULTS_KILLS=%d", seed, kills)
+	t.Run("the server", func(t *testing.T) {
+		(&chaos{node: use(t)}).run(seed, kills/2)
+	})
+	t.Run("the server and the daemon", func(t *testing.T) {
+		(&chaos{node: use(t, onBackend(dockersOwnDebris, nil)...), killsDaemon: true}).run(seed+1, kills-kills/2)
+	})
+}
+
+func (c *chaos) run(seed uint64, kills int) {
+	n, t := c.node, c.t
 	cues := n.newCues()
 	witness := n.RunPod(sharedPID).Start(cues.script(`i=0; until [ -e /cues/end ]; do i=$((i+1)); lines $i $i; sleep 0.2; done; echo $i >&2`))
 	pid := n.pidOf(witness)
 	stopWatching := n.watchLists(witness)
 
-	c := &chaos{node: n}
 	workers, failed := errgroup.WithContext(t.Context())
 	var calm atomic.Bool
 	t.Cleanup(func() {
@@ -58,7 +74,10 @@ func TestChaos(t *testing.T) {
 	}
 	random := rand.New(rand.NewPCG(seed, 0))
 	for ; kills > 0 && failed.Err() == nil; kills-- {
-		time.Sleep(time.Duration(random.Int64N(int64(longestCalm))))
+		for goal := c.steps.Load() + 1 + random.Int64N(mostSteps); c.steps.Load() < goal && failed.Err() == nil; {
+			time.Sleep(5 * time.Millisecond)
+		}
+		time.Sleep(time.Duration(random.Int64N(int64(longestDelay))))
 		c.kill(random)
 	}
 	calm.Store(true)
@@ -78,17 +97,18 @@ func TestChaos(t *testing.T) {
 
 type chaos struct {
 	node
+	killsDaemon bool
 	// epoch is odd while something is down, so a call that saw one even value throughout met no fault.
 	epoch atomic.Int64
 	// daemonEpoch is the same for the daemon alone.
 	daemonEpoch atomic.Int64
 
-	serverKills, daemonKills, pods, cutShort, failedStarts, lostExits atomic.Int64
+	serverKills, daemonKills, pods, steps, cutShort, failedStarts, lostExits atomic.Int64
 }
 
 func (c *chaos) kill(random *rand.Rand) {
 	victims := random.IntN(10)
-	server, daemon := victims < 7, victims >= 6
+	server, daemon := victims < 5 || !c.killsDaemon, victims >= 3 && c.killsDaemon
 	outage := time.Duration(random.Int64N(int64(300 * time.Millisecond)))
 	c.epoch.Add(1)
 	defer c.epoch.Add(1)

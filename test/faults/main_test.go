@@ -38,12 +38,12 @@ type node struct {
 }
 
 // use returns the node, and audits it after the test's other clean-ups.
-func use(t *testing.T) node {
+func use(t *testing.T, excused ...string) node {
 	t.Helper()
 	n := node{testbed.Use(t), t}
 	n.Pull(testbed.BusyboxImage)
 	n.Pull(testbed.PauseImage)
-	t.Cleanup(n.auditFromHere())
+	t.Cleanup(n.auditFromHere(excused...))
 	return n
 }
 

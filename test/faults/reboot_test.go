@@ -91,20 +91,7 @@ func (n node) reboot() {
 // namespace of its own, so they are all this suite's.
 func (n node) killShimsAndContainers() {
 	n.t.Helper()
-	all := processes()
-	var doomed []int
-	for _, p := range all {
-		if program, _, _ := strings.Cut(p.command, " "); strings.HasPrefix(filepath.Base(program), "containerd-shim") {
-			doomed = append(doomed, p.pid)
-		}
-	}
-	for i := 0; i < len(doomed); i++ {
-		for _, p := range all {
-			if p.parent == doomed[i] {
-				doomed = append(doomed, p.pid)
-			}
-		}
-	}
+	doomed := shimsAndDescendants(processes())
 	for _, pid := range doomed {
 		_ = unix.Kill(pid, unix.SIGKILL) // It may have died with its PID namespace.
 	}
