@@ -29,11 +29,7 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
 	if err != nil {
 		known.ownStart.Store(false)
-		if errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+ref.ID) {
-			// It is something that the container joins that is missing.
-			err = errclass.WrongState.Wrap(err)
-		}
-		return backend.State{}, err
+		return backend.State{}, explainStart(err, ref.ID)
 	}
 	watch.started()
 
@@ -51,6 +47,17 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		return backend.State{}, errors.Join(err, b.Signal(undo, ref, syscall.SIGKILL))
 	}
 	return state, nil
+}
+
+func explainStart(err error, id string) error {
+	switch {
+	case errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+id):
+		// It is something that the container joins that is missing.
+		return errclass.WrongState.Wrap(err)
+	case says(err, "create failed: unshare: Invalid argument"):
+		return errclass.Unsupported.Errorf(`namespace_options.pid: crun cannot join a PID namespace while Docker gives each container a time namespace; set "features": {"time-namespaces": false} in daemon.json: %w`, err)
+	}
+	return err
 }
 
 // Inspect returns the container's true state.

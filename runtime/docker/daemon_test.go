@@ -256,6 +256,7 @@ func TestDaemonErrorsGetTheirClass(t *testing.T) {
 		{http.StatusNotFound, "No such container: pause", codes.FailedPrecondition},
 		{http.StatusBadRequest, "executable file not found", codes.InvalidArgument},
 		{http.StatusInternalServerError, "write config: no space left on device", codes.ResourceExhausted},
+		{http.StatusInternalServerError, "OCI runtime create failed: unshare: Invalid argument", codes.Unimplemented},
 		{http.StatusInternalServerError, "something else", codes.Unknown},
 	} {
 		b, fake := connectFake(t, "1.44")

@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -136,5 +137,24 @@ func TestDockerSettlesAnImmediateOOMKill(t *testing.T) {
 		killed := pod.Start(limited)
 		n.Docker("kill", killed.ID)
 		assert.Equal(t, "Error", killed.WaitExit().GetReason())
+	})
+}
+
+func TestDockerCrunJoinsAPIDNamespaceOnlyWithoutTimeNamespaces(t *testing.T) {
+	onDockerNode(t, func(n *testbed.Node) {
+		start := func() error {
+			pod, err := n.TryRunPod(n.PodConfig(testbed.PodPID(runtimeapi.NamespaceMode_POD)), testbed.CrunHandler)
+			require.NoError(t, err)
+			defer pod.Remove()
+			_, err = pod.TryStart()
+			return err
+		}
+		if testbed.IsLatest() {
+			require.ErrorContains(t, start(), `"time-namespaces": false`)
+			n.Daemon.Reconfigure(testbed.DaemonConfig{Settings: map[string]json.RawMessage{
+				"features": json.RawMessage(`{"containerd-snapshotter": true, "time-namespaces": false}`),
+			}})
+		}
+		assert.NoError(t, start())
 	})
 }
