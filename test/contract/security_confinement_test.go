@@ -159,7 +159,7 @@ func TestSecuritySeccomp(t *testing.T) {
 
 	for _, asked := range []*containerSecurity{
 		{Seccomp: localProfile(noMkdir)},
-		{SeccompProfilePath: "localhost/" + noMkdir}, //nolint:staticcheck // Older clients still send it.
+		{SeccompProfilePath: "localhost/" + noMkdir}, // Older clients still send it.
 	} {
 		c := pod.Start(withSeccomp(nil), withSecurity(asked), testbed.Shell("mkdir /made; echo tried; exec sleep 86400"))
 		c.WaitOutput("tried")
