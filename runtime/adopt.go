@@ -72,7 +72,7 @@ func (s *Service) orphaned(item backend.Listed) (backend.Ref, bool) {
 	ref := backend.Ref{ID: item.ID, Key: key, Dir: s.store.Containers.Dir(key)}
 	switch item.Labels[backend.LabelRole] {
 	case backend.RoleScratch:
-		return ref, item.CreatedAt.Before(started.Truncate(time.Second))
+		return ref, item.CreatedAt.Before(started.Truncate(time.Second)) || time.Since(item.CreatedAt) > detachedLimit
 	case backend.RolePause:
 		ref.Dir = s.store.Pods.Dir(key)
 		return ref, s.registry.podByKey(key) == nil

@@ -26,6 +26,8 @@ type container struct {
 	ended chan struct{}
 	// released is set once the backend has freed the exited container. lock guards its changes.
 	released atomic.Bool
+	// askedToStop is set once the stop signal is sent. Many programs take a second one as "quit now".
+	askedToStop atomic.Bool
 	// queued marks a container that has a check waiting for its lock.
 	queued atomic.Bool
 	upkeep

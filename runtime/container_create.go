@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -18,7 +19,7 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// CreateContainer creates a container in a ready pod. The pod's own record stands in for sandbox_config.
+// CreateContainer creates a container in a ready pod. The pod's own record stands in for sandbox_config, but for privileged.
 func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*runtimeapi.CreateContainerResponse, error) {
 	config := request.GetConfig()
 	if err := validate.Container(config); err != nil {
@@ -32,7 +33,7 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 	if err := p.ready(); err != nil {
 		return nil, err
 	}
-	if err := validate.ContainerInPod(config, v.GetConfig()); err != nil {
+	if err := validate.ContainerInPod(request, v.GetConfig()); err != nil {
 		return nil, err
 	}
 	s.podNames.Used(podName(v.GetConfig().GetMetadata()), v.GetId())
@@ -106,11 +107,11 @@ func (s *Service) planContainer(ctx context.Context, v *podView, config *runtime
 		return nil, err
 	}
 	stage("resolving its mounts")
-	plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts())
+	plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts(), plan.Security.MountLabel)
 	return plan, err
 }
 
-func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount) ([]*runtimeapi.Mount, error) {
+func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount, mountLabel string) ([]*runtimeapi.Mount, error) {
 	facts := s.link.Facts()
 	handler, _ := facts.Handler(v.GetHandler())
 	// A runtime that does not know ID-mapped mounts would ignore the mappings.
@@ -122,7 +123,7 @@ func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtim
 			handler.Name, s.traits.Name, facts.Version)
 	}
 	resolver := mounts.Resolver{
-		CreateMissing: s.options.CreateMissingHostPaths, MountLabel: v.GetMountLabel(),
+		CreateMissing: s.options.CreateMissingHostPaths, MountLabel: cmp.Or(mountLabel, v.GetMountLabel()),
 		ImageID: func(name string) (string, error) {
 			image, err := s.options.Images.Resolve(ctx, name)
 			if err != nil {
@@ -167,6 +168,9 @@ func (s *Service) buildContainer(ctx context.Context, c *container, plan *backen
 		return err
 	}
 	plan.Ref, plan.Pod, plan.Labels = s.ref(c), v.forBackend(), s.containerLabels(v, record)
+	if err := s.relabelPodFiles(v, plan.Security.MountLabel); err != nil {
+		return err
+	}
 	plan.Mounts = mounts.Arrange(s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
 	if s.plugins != nil {
 		plan.Adjust = s.adjuster(ctx, c)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"syscall"
 	"time"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -83,7 +84,11 @@ func (s *Service) check(ctx context.Context, c *container) error {
 		s.note(c, func(*statev1.Container) {})
 	}
 	if v.GetPhase() == statev1.Container_EXITED {
-		return s.release(ctx, c)
+		again := c.released.Load()
+		if err := s.release(ctx, c); err != nil || !again {
+			return err
+		}
+		return s.killRevived(ctx, c)
 	}
 
 	state, err := s.backend.Inspect(ctx, s.ref(c))
@@ -173,6 +178,17 @@ func (s *Service) drainLog(ctx context.Context, c *container) bool {
 	}
 	c.follower.Store(nil)
 	return true
+}
+
+// killRevived ends a container that was started again behind our back. kubelet has been told of its
+// exit and runs a replacement, so the two would share the pod's ports and volumes.
+func (s *Service) killRevived(ctx context.Context, c *container) error {
+	state, err := s.backend.Inspect(ctx, s.ref(c))
+	if err != nil || state.Phase != backend.Running {
+		return errclass.NotFound.Ignore(err)
+	}
+	c.log().Warn("Killing a container that was started again after its exit")
+	return s.backend.Signal(ctx, s.ref(c), syscall.SIGKILL)
 }
 
 // release frees an exited container in the daemon. The daemon's memory of the exit is the only one until ours is saved.

@@ -59,19 +59,31 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 		return nil
 	}
 	if grace > 0 {
-		if ended, err := s.signalAndWait(ctx, c, syscall.Signal(v.GetStopSignal()), time.After(grace)); ended || err != nil {
+		if !c.askedToStop.Swap(true) {
+			if err := s.signal(ctx, c, syscall.Signal(v.GetStopSignal())); err != nil {
+				c.askedToStop.Store(false)
+				return err
+			}
+		}
+		if ended, err := s.awaitEnd(ctx, c, time.After(grace)); ended || err != nil {
 			return err
 		}
 	}
-	_, err := s.signalAndWait(ctx, c, syscall.SIGKILL, nil)
+	if err := s.signal(ctx, c, syscall.SIGKILL); err != nil {
+		return err
+	}
+	_, err := s.awaitEnd(ctx, c, nil)
 	return err
 }
 
-func (s *Service) signalAndWait(ctx context.Context, c *container, signal syscall.Signal, timeout <-chan time.Time) (ended bool, err error) {
-	ref := s.ref(c)
-	if err := errclass.NotFound.Ignore(s.backend.Signal(ctx, ref, signal)); err != nil {
-		return false, fmt.Errorf("signal container %s: %w", ref.ID, err)
+func (s *Service) signal(ctx context.Context, c *container, signal syscall.Signal) error {
+	if err := errclass.NotFound.Ignore(s.backend.Signal(ctx, s.ref(c), signal)); err != nil {
+		return fmt.Errorf("signal container %s: %w", c.view.Load().GetId(), err)
 	}
+	return nil
+}
+
+func (s *Service) awaitEnd(ctx context.Context, c *container, timeout <-chan time.Time) (ended bool, err error) {
 	recheck := time.NewTicker(recheckEvery)
 	defer recheck.Stop()
 	for {
@@ -83,7 +95,7 @@ func (s *Service) signalAndWait(ctx context.Context, c *container, signal syscal
 		case <-recheck.C:
 			s.checkSoon(c)
 		case <-ctx.Done():
-			return false, fmt.Errorf("container %s has not exited after signal %d: %w", ref.ID, signal, ctx.Err())
+			return false, fmt.Errorf("container %s has not exited yet: %w", c.view.Load().GetId(), ctx.Err())
 		}
 	}
 }

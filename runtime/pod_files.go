@@ -26,6 +26,8 @@ const (
 	resolvFile   = "resolv.conf"
 )
 
+var podFiles = []string{hostsFile, hostnameFile, resolvFile}
+
 // namespacePaths depend on the key alone, so a pod whose record is lost can still be unpinned.
 func (s *Service) namespacePaths(key string) *statev1.Namespaces {
 	dir := filepath.Join(s.runDir, key)
@@ -85,6 +87,20 @@ func (s *Service) writePodFile(v *podView, name string, content []byte) error {
 	return label.SetFileLabel(path, v.GetMountLabel())
 }
 
+// relabelPodFiles opens the pod's files to a container that has an SELinux level of its own. They
+// then have no level, so the pod's other containers keep their access.
+func (s *Service) relabelPodFiles(v *podView, mountLabel string) error {
+	if mountLabel == "" || mountLabel == v.GetMountLabel() {
+		return nil
+	}
+	for _, name := range podFiles {
+		if err := label.Relabel(filepath.Join(s.store.Pods.Dir(v.GetKey()), name), mountLabel, true); err != nil {
+			return fmt.Errorf("relabel the pod's %s: %w", name, err)
+		}
+	}
+	return nil
+}
+
 // hostRoot returns who the pod's root is on the host.
 func (v *podView) hostRoot() (uid, gid int) {
 	if v.paths().User == "" {
@@ -127,7 +143,7 @@ func (s *Service) releaseRunFiles(v *podView) error {
 // podMounts are the mounts that every container of the pod gets, unless it asks for its own.
 func (s *Service) podMounts(v *podView, readOnly bool) []*runtimeapi.Mount {
 	var mounts []*runtimeapi.Mount
-	for _, name := range []string{hostsFile, hostnameFile, resolvFile} {
+	for _, name := range podFiles {
 		mounts = append(mounts, &runtimeapi.Mount{
 			ContainerPath: "/etc/" + name, HostPath: filepath.Join(s.store.Pods.Dir(v.GetKey()), name), Readonly: readOnly,
 		})

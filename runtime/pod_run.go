@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -228,22 +227,12 @@ func (s *Service) buildPodFromPause(ctx context.Context, p *pod, stage func(stri
 	return s.connectPod(ctx, p, stage)
 }
 
-// podNetworkDefaults let an unprivileged process ping and bind low ports, as under Docker and containerd 2.
-var podNetworkDefaults = map[string]string{
-	"net.ipv4.ip_unprivileged_port_start": "0",
-	"net.ipv4.ping_group_range":           "0 2147483647",
-}
-
 // connectPod runs CNI, and then sets the sysctls, which may name the interface that CNI made.
 func (s *Service) connectPod(ctx context.Context, p *pod, stage func(string)) error {
 	v := p.view.Load()
 	if v.paths().Net != "" {
 		stage("waiting for CNI ADD")
-		defaults := maps.Clone(podNetworkDefaults)
-		if v.paths().User != "" {
-			delete(defaults, "net.ipv4.ping_group_range") // The range holds groups that are not mapped.
-		}
-		if err := network.SetSysctls(v.paths(), defaults); err != nil {
+		if err := network.SetSysctls(v.paths(), v.defaultSysctls()); err != nil {
 			return err
 		}
 		if err := s.attach(ctx, p); err != nil {
@@ -253,7 +242,11 @@ func (s *Service) connectPod(ctx context.Context, p *pod, stage func(string)) er
 	if err := s.writeHosts(p.view.Load()); err != nil {
 		return err
 	}
-	return network.SetSysctls(v.paths(), v.GetConfig().GetLinux().GetSysctls())
+	sysctls, err := v.askedSysctls()
+	if err != nil {
+		return err
+	}
+	return network.SetSysctls(v.paths(), sysctls)
 }
 
 func (s *Service) attach(ctx context.Context, p *pod) error {

@@ -87,7 +87,7 @@ func (c *container) unsettled(phases map[string]backend.Phase, fresh bool) bool 
 	case statev1.Container_RUNNING:
 		return phase != backend.Running || c.follower.Load() == nil || fresh
 	case statev1.Container_EXITED:
-		return phase != backend.Created && !c.released.Load()
+		return phase == backend.Running || phase == backend.Exited && !c.released.Load()
 	}
 	return true
 }

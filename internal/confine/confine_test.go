@@ -58,3 +58,14 @@ func TestSELinuxOptionsReplaceOnlyWhatTheySet(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, Labels{"user_u:system_r:container_t:s0:c3,c4", "user_u:object_r:container_file_t:s0:c3,c4"}, got)
 }
+
+func TestPrivilegedLiftsOnlyTheDefaultAppArmorProfile(t *testing.T) {
+	context := &runtimeapi.LinuxContainerSecurityContext{Privileged: true}
+	security, err := Node{AppArmor: true}.Container(context, Labels{})
+	require.NoError(t, err)
+	assert.Equal(t, unconfined, security.AppArmor)
+
+	context.Apparmor = &runtimeapi.SecurityProfile{ProfileType: runtimeapi.SecurityProfile_Localhost, LocalhostRef: "strict"}
+	_, err = Node{}.Container(context, Labels{})
+	require.ErrorIs(t, err, errclass.Unsupported, "a profile that cannot be applied is not dropped")
+}

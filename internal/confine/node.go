@@ -33,25 +33,25 @@ func (n Node) Pause(context *runtimeapi.LinuxSandboxSecurityContext, pod Labels)
 	if security.Seccomp, err = seccomp(context.GetSeccomp(), legacyField(context, "seccomp_profile_path")); err != nil {
 		return security, err
 	}
-	security.AppArmor, err = n.appArmor(context.GetApparmor(), "")
+	security.AppArmor, err = n.appArmor(context.GetApparmor(), "", false)
 	return security, err
 }
 
-// Container resolves the confinement of a workload. Privileged lifts all of it.
+// Container resolves the confinement of a workload. Privileged lifts all but a named AppArmor profile.
 func (n Node) Container(context *runtimeapi.LinuxContainerSecurityContext, pod Labels) (backend.Security, error) {
 	var security backend.Security
 	var err error
 	if security.Capabilities, security.Ambient, err = n.Capabilities(context.GetCapabilities(), context.GetPrivileged()); err != nil {
 		return security, err
 	}
+	if security.AppArmor, err = n.appArmor(context.GetApparmor(), legacyField(context, "apparmor_profile"), context.GetPrivileged()); err != nil {
+		return security, err
+	}
 	if context.GetPrivileged() {
-		security.Seccomp, security.AppArmor = unconfined, unconfined
+		security.Seccomp = unconfined
 		return security, nil
 	}
 	if security.Seccomp, err = seccomp(context.GetSeccomp(), legacyField(context, "seccomp_profile_path")); err != nil {
-		return security, err
-	}
-	if security.AppArmor, err = n.appArmor(context.GetApparmor(), legacyField(context, "apparmor_profile")); err != nil {
 		return security, err
 	}
 	labels, err := pod.with(context.GetSelinuxOptions())

@@ -96,7 +96,7 @@ func readSeccomp(path string) (string, error) {
 	return string(text), nil
 }
 
-func (n Node) appArmor(asked *runtimeapi.SecurityProfile, legacy string) (backend.Profile, error) {
+func (n Node) appArmor(asked *runtimeapi.SecurityProfile, legacy string, privileged bool) (backend.Profile, error) {
 	unset := unconfined
 	if n.AppArmor {
 		unset = runtimeDefault
@@ -105,6 +105,8 @@ func (n Node) appArmor(asked *runtimeapi.SecurityProfile, legacy string) (backen
 	switch {
 	case err != nil, profile == unconfined:
 		return profile, err
+	case privileged && profile == runtimeDefault:
+		return unconfined, nil
 	case !n.AppArmor:
 		return profile, errclass.Unsupported.Errorf("apparmor: AppArmor is not enabled on this node (enable it, or ask for Unconfined)")
 	case profile == runtimeDefault:

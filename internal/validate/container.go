@@ -47,9 +47,10 @@ func Container(config *runtimeapi.ContainerConfig) error {
 }
 
 // ContainerInPod checks that a container asks for nothing that its pod was not made for.
-func ContainerInPod(config *runtimeapi.ContainerConfig, pod *runtimeapi.PodSandboxConfig) error {
-	own, pods := config.GetLinux().GetSecurityContext(), pod.GetLinux().GetSecurityContext()
-	if own.GetPrivileged() && !pods.GetPrivileged() {
+func ContainerInPod(request *runtimeapi.CreateContainerRequest, pod *runtimeapi.PodSandboxConfig) error {
+	own, pods := request.GetConfig().GetLinux().GetSecurityContext(), pod.GetLinux().GetSecurityContext()
+	// kubelet makes a running pod privileged, in the request only, when it gains a privileged debug container.
+	if own.GetPrivileged() && !pods.GetPrivileged() && !request.GetSandboxConfig().GetLinux().GetSecurityContext().GetPrivileged() {
 		return invalid("privileged is set on the container, but not on its sandbox")
 	}
 	asked, made := own.GetNamespaceOptions(), pods.GetNamespaceOptions()

@@ -77,7 +77,7 @@ func ports(mappings []*runtimeapi.PortMapping) error {
 				return err
 			}
 		}
-		if _, err := netip.ParseAddr(port.GetHostIp()); err != nil && port.GetHostIp() != "" {
+		if _, err := netip.ParseAddr(port.GetHostIp()); err != nil && port.GetHostIp() != "" && port.GetHostPort() != 0 {
 			return invalid("port_mappings.host_ip %q is not an IP address", port.GetHostIp())
 		}
 	}

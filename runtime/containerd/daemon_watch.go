@@ -95,6 +95,8 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 		return nil, err
 	}
 	listed, err := daemon.list(ctx, b.ownerFilter())
+	// Other clients copy an image's labels to their containers, and an image may have been made from one of ours.
+	listed = slices.DeleteFunc(listed, func(entry backend.Listed) bool { return entry.ID != entry.Labels[backend.LabelKey] })
 	for _, entry := range listed {
 		if entry.Phase != backend.Running {
 			continue

@@ -132,7 +132,7 @@ func TestVersionIsNegotiatedOnEachConnect(t *testing.T) {
 	} {
 		fake := serveFake(t, socket, daemon.oldest, daemon.newest)
 		fake.HandleFunc("/containers/json", func(w http.ResponseWriter, _ *http.Request) {
-			reply(w, http.StatusOK, []container.Summary{{ID: "a", State: container.StatePaused}})
+			reply(w, http.StatusOK, []container.Summary{{ID: "a", Names: []string{"/k8s_a"}, State: container.StatePaused}})
 		})
 		facts, err := b.Connect(t.Context())
 		require.NoError(t, err)

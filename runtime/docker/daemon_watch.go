@@ -3,6 +3,7 @@ package docker
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -79,21 +80,24 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 		if summary.Labels[backend.LabelOwner] == b.options.Owner {
 			continue
 		}
-		name := summary.ID
-		if len(summary.Names) > 0 {
-			name = strings.TrimPrefix(summary.Names[0], "/")
-		}
-		names = append(names, name)
+		names = append(names, strings.TrimPrefix(summary.Names[0], "/"))
 	}
 	return names, nil
 }
 
+// list goes by names as well as labels, because an image that was committed from a pod's container
+// passes its labels on to anyone's containers.
 func (b *Backend) list(ctx context.Context, options container.ListOptions) ([]container.Summary, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return nil, err
 	}
-	return ask(d, "container_list", func() ([]container.Summary, error) { return d.api.ContainerList(ctx, options) })
+	summaries, err := ask(d, "container_list", func() ([]container.Summary, error) { return d.api.ContainerList(ctx, options) })
+	return slices.DeleteFunc(summaries, func(summary container.Summary) bool {
+		return !slices.ContainsFunc(summary.Names, func(name string) bool {
+			return strings.HasPrefix(name, "/k8s_") || strings.HasPrefix(name, "/"+scratchPrefix)
+		})
+	}), err
 }
 
 func (b *Backend) ours() filters.Args {

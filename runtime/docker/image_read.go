@@ -19,6 +19,9 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
+// scratchPrefix begins the name of a container that exists only to read an image.
+const scratchPrefix = "criserver_scratch_"
+
 // Accounts reads an image's /etc/passwd and /etc/group.
 func (b *Backend) Accounts(ctx context.Context, image *backend.Image) (backend.Accounts, error) {
 	var accounts backend.Accounts
@@ -68,7 +71,7 @@ func (b *Backend) withScratch(ctx context.Context, d *daemon, imageID string, re
 			},
 		},
 		HostConfig: &container.HostConfig{NetworkMode: network.NetworkNone, LogConfig: container.LogConfig{Type: "none"}},
-	}, "criserver_scratch_"+key[:12])
+	}, scratchPrefix+key[:12])
 	if err != nil {
 		return err
 	}

@@ -61,6 +61,9 @@ func TestContainerdUserNamespaces(t *testing.T) {
 			assert.Equal(t, "33:34\n33:34\n33:34\n", container.Sh("stat -c %u:%g /opt/owned /data/owned /image/owned"))
 			assert.Equal(t, "0\n0\n0\n", container.Sh("stat -c %u /etc/hosts /etc/resolv.conf /etc/hostname"))
 			container.Sh("touch /new /data/new /dev/shm/new /mapped/new")
+			if name != "host network" {
+				assert.Equal(t, "0\t65535\n", container.Sh("cat /proc/sys/net/ipv4/ping_group_range"))
+			}
 
 			info, err := os.Stat(filepath.Join(dir, "new"))
 			require.NoError(t, err)
