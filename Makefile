@@ -27,7 +27,7 @@ demo: packages
 test: test-unit test-contract test-critest
 
 test-unit: packages
-	$(GO_TEST) $$(go list ./... | grep -v '/criserver/test/')
+	$(GO_TEST) $$(go list ./... | grep -v '/criserver/test/') ./test/fields
 
 test-contract: packages
 	$(GO_TEST) ./test/testbed ./test/contract
