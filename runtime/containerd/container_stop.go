@@ -119,9 +119,12 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
 	if absent(err) {
 		// containerd 1.6, killed during a create, keeps a shim with no task until it is told to delete that task.
-		err := b.deleteTask(ctx, daemon, c, p)
+		if err := b.deleteTask(ctx, daemon, c, p); err != nil {
+			return err
+		}
+		b.dismissShim(ctx, c, p)
 		removeCgroup(p.cgroupsPath, c.id)
-		return err
+		return nil
 	}
 	if err != nil {
 		return failure("ask for the container's task", err)
