@@ -27,11 +27,21 @@ const (
 	longestDelay = 100 * time.Millisecond
 )
 
-// dockersOwnDebris is what a dockerd that is killed in a create, start or remove can lose track of.
+// daemonsOwnDebris is what a daemon that is killed in a create, start or remove can lose track of.
 // Its API no longer shows these, so none of its clients can free them.
-var dockersOwnDebris = []string{
-	"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim or container ", "cgroup: ",
-	"layer or spool: ", "mount: /var/lib/docker/", "file: /run/containerd/",
+func daemonsOwnDebris() []string {
+	const bundles = "file: /run/containerd/"
+	switch {
+	case testbed.IsDocker():
+		return []string{
+			"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim or container ", "cgroup: ",
+			"layer or spool: ", "mount: /var/lib/docker/", bundles,
+		}
+	case testbed.IsLatest():
+		return nil
+	}
+	// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
+	return []string{bundles}
 }
 
 // TestChaos churns pods, each checked against a model at every step, while the server and the daemon
@@ -43,7 +53,7 @@ func TestChaos(t *testing.T) {
 		(&chaos{node: use(t)}).run(seed, kills/2)
 	})
 	t.Run("the server and the daemon", func(t *testing.T) {
-		(&chaos{node: use(t, onBackend(dockersOwnDebris, nil)...), killsDaemon: true}).run(seed+1, kills-kills/2)
+		(&chaos{node: use(t, daemonsOwnDebris()...), killsDaemon: true}).run(seed+1, kills-kills/2)
 	})
 }
 
