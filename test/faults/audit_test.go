@@ -134,7 +134,8 @@ func (n node) podMounts() []string {
 func cgroupNames() []string {
 	var names []string
 	for _, dir := range containerCgroups() {
-		names = append(names, dir[strings.Index(dir, "/kubepods/"):])
+		_, name, _ := strings.Cut(dir, "/kubepods/")
+		names = append(names, name)
 	}
 	slices.Sort(names)
 	return slices.Compact(names)

@@ -167,7 +167,7 @@ func (c *chaos) insist(what string, call func(context.Context) error) error {
 // logHolds is numbered, except that a killed dockerd loses the output that it had read and not yet spooled.
 func logHolds(output string, last int, daemonDied bool) error {
 	if !testbed.IsDocker() || !daemonDied {
-		return numbered(output, 1, last)
+		return numbered(output, last)
 	}
 	previous := 0
 	for line := range strings.Lines(output) {

@@ -97,7 +97,7 @@ func TestDaemonAway(t *testing.T) {
 			earliest := time.Now()
 			cues.signal("go")
 			n.waitGone(endingPID)
-			cues.await("printed")
+			cues.awaitPrinted()
 			// The gap goes on, so that the time of the exit differs from that of the daemon's return.
 			time.Sleep(time.Second)
 			latest := time.Now()

@@ -68,7 +68,7 @@ func TestFullStateDisk(t *testing.T) {
 	requireNoSpace(t, errorOf(n.createContainer(n.ctx(), pod, pod.ContainerConfig())))
 	requireNoSpace(t, n.startContainer(n.ctx(), unstarted.ID))
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	assert.EqualValues(t, 42, ending.WaitExit().GetExitCode())
 	// Removing pods is how kubelet makes space.
 	spare.Stop()
@@ -101,7 +101,7 @@ func TestFullLogDisk(t *testing.T) {
 
 	disk.fill()
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	assert.EqualValues(t, 42, ending.WaitExit().GetExitCode())
 	n.requireWorks()
 
@@ -124,7 +124,7 @@ func TestFullDaemonDisk(t *testing.T) {
 	disk.fill()
 	require.ErrorContains(t, errorOf(n.Images.PullImage(n.ctx(), &runtimeapi.PullImageRequest{Image: image})), "no space left on device")
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	n.requireListed(1, 1)
 
 	disk.free()

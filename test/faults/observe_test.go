@@ -194,10 +194,11 @@ func (c cues) signal(name string) {
 	require.NoError(c.n.t, os.WriteFile(filepath.Join(c.dir, name), nil, 0o644))
 }
 
-func (c cues) await(name string) {
+// awaitPrinted waits for the script's "signal printed".
+func (c cues) awaitPrinted() {
 	c.n.t.Helper()
-	testbed.Eventually(c.n.t, "the container to signal "+name, func() error {
-		_, err := os.Stat(filepath.Join(c.dir, name))
+	testbed.Eventually(c.n.t, "the container to finish printing", func() error {
+		_, err := os.Stat(filepath.Join(c.dir, "printed"))
 		return err
 	})
 }
@@ -208,9 +209,9 @@ var (
 	linesFunction = `lines() { seq $1 $2 | sed 's/$/` + padding + `/'; }; `
 )
 
-// numbered checks that output is whole lines first to last, each once and in order.
-func numbered(output string, first, last int) error {
-	next := first
+// numbered checks that output is whole lines 1 to last, each once and in order.
+func numbered(output string, last int) error {
+	next := 1
 	for line := range strings.Lines(output) {
 		if strings.TrimRight(line, "\r\n") != strconv.Itoa(next)+padding {
 			return fmt.Errorf("where line %d belongs, the log has %.40q (%d bytes)", next, line, len(line))
@@ -230,7 +231,7 @@ func stdoutOf(c *testbed.Container) string {
 
 func (n node) waitLines(c *testbed.Container, last int) {
 	n.t.Helper()
-	testbed.Eventually(n.t, "each line once", func() error { return numbered(stdoutOf(c), 1, last) })
+	testbed.Eventually(n.t, "each line once", func() error { return numbered(stdoutOf(c), last) })
 }
 
 func logAs(path string) testbed.ContainerOption {

@@ -32,7 +32,7 @@ func TestServerAwayHoldsUpNoOutput(t *testing.T) {
 	n.Server.Kill()
 	earliest := time.Now()
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	n.waitGone(endingPID)
 	time.Sleep(time.Second) // The exit's time must differ from the restart's.
 	latest := time.Now()
@@ -40,8 +40,8 @@ func TestServerAwayHoldsUpNoOutput(t *testing.T) {
 
 	end := ending.WaitExit()
 	stdout, stderr := ending.Output()
-	require.NoError(t, numbered(stdout, 1, 4000), "the log is whole when the exit shows")
-	require.NoError(t, numbered(stderr, 1, 50))
+	require.NoError(t, numbered(stdout, 4000), "the log is whole when the exit shows")
+	require.NoError(t, numbered(stderr, 50))
 	assert.EqualValues(t, 42, end.GetExitCode())
 	assert.WithinRange(t, time.Unix(0, end.GetFinishedAt()), earliest, latest)
 	n.waitLines(steady, 32000)
@@ -67,7 +67,7 @@ func TestServerKilledWhileOutputFlows(t *testing.T) {
 	stdout, stderr := c.Output()
 	last, err := strconv.Atoi(strings.TrimSpace(stderr))
 	require.NoError(t, err)
-	require.NoError(t, numbered(stdout, 1, last))
+	require.NoError(t, numbered(stdout, last))
 }
 
 func TestServerKilledUnderATerminal(t *testing.T) {
@@ -78,12 +78,12 @@ func TestServerKilledUnderATerminal(t *testing.T) {
 	n.waitLines(c, 10)
 	n.Server.Kill()
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	n.Server.Start()
 	n.waitLines(c, 100)
 	cues.signal("end")
 	require.Zero(t, c.WaitExit().GetExitCode())
-	require.NoError(t, numbered(stdoutOf(c), 1, 110))
+	require.NoError(t, numbered(stdoutOf(c), 110))
 }
 
 // Docker's spool is bounded, and the loss is counted. containerd's loses nothing, and shrinks once it is read.
@@ -100,7 +100,7 @@ func TestSpoolTakesBoundedDisk(t *testing.T) {
 
 	n.Server.Kill()
 	cues.signal("go")
-	cues.await("printed")
+	cues.awaitPrinted()
 	if testbed.IsDocker() {
 		assert.Less(t, diskUsed(spool), int64(bound))
 	} else {
@@ -111,7 +111,7 @@ func TestSpoolTakesBoundedDisk(t *testing.T) {
 
 	n.waitUntil("the spool to be small", func() bool { return diskUsed(spool) < bound })
 	if !testbed.IsDocker() {
-		require.NoError(t, numbered(stdoutOf(c), 1, last))
+		require.NoError(t, numbered(stdoutOf(c), last))
 		return
 	}
 	assert.Positive(t, n.metrics()[lostBytes])
