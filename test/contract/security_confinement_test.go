@@ -190,7 +190,8 @@ func TestSecurityAppArmor(t *testing.T) {
 	}
 
 	const profiles = "cat /proc/1/attr/current /proc/self/attr/current"
-	assert.Equal(t, "unconfined\nunconfined\n", unconfined.Sh(profiles))
+	// Newer distributions give runc a profile that only names it, and its children inherit that.
+	assert.Regexp(t, `^((unconfined|runc \(unconfined\))\n){2}$`, unconfined.Sh(profiles))
 	for _, profile := range []*runtimeapi.SecurityProfile{nil, {ProfileType: runtimeapi.SecurityProfile_RuntimeDefault}} {
 		assert.Regexp(t, `^(\w+-default \(enforce\)\n){2}$`, pod.Start(with(profile)).Sh(profiles))
 	}
