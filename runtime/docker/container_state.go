@@ -29,6 +29,9 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
 	if err != nil {
 		known.ownStart.Store(false)
+		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
+			killStrays(ctx, ref, ref.ID)
+		}
 		return backend.State{}, explainStart(err, ref.ID)
 	}
 	watch.started()

@@ -188,6 +188,11 @@ type process struct {
 	command     string
 }
 
+func (p process) isShim() bool {
+	program, _, _ := strings.Cut(p.command, " ")
+	return strings.HasPrefix(filepath.Base(program), "containerd-shim")
+}
+
 // processes lists the node's live processes.
 func processes() []process {
 	var all []process
@@ -214,11 +219,9 @@ func readProcess(pid int) (p process, alive bool) {
 func (n node) otherProcesses() []string {
 	var others []string
 	expected := []int{1, os.Getpid(), n.Server.Pid(), n.Daemon.Pid(), n.Containerd.Pid()}
-	all := processes()
-	underShims := shimsAndDescendants(all)
-	for _, p := range all {
-		if slices.Contains(underShims, p.pid) {
-			others = append(others, fmt.Sprint("shim or container ", p.pid, " ", p.command))
+	for _, p := range processes() {
+		if p.isShim() {
+			others = append(others, fmt.Sprint("shim ", p.pid, " ", p.command))
 		} else if !slices.Contains(expected, p.pid) {
 			others = append(others, fmt.Sprint(p.pid, " ", p.command))
 		}
@@ -230,7 +233,7 @@ func (n node) otherProcesses() []string {
 func shimsAndDescendants(all []process) []int {
 	var pids []int
 	for _, p := range all {
-		if program, _, _ := strings.Cut(p.command, " "); strings.HasPrefix(filepath.Base(program), "containerd-shim") {
+		if p.isShim() {
 			pids = append(pids, p.pid)
 		}
 	}

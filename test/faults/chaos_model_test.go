@@ -118,7 +118,7 @@ func (m *podModel) status(c *containerModel) (status *runtimeapi.ContainerStatus
 
 func (m *podModel) start(c *containerModel) error {
 	disturbed, daemonDied := disturbedSince(&m.epoch), disturbedSince(&m.daemonEpoch)
-	serverKills := m.serverKills.Load()
+	mayLoseExit := m.exitAtRisk()
 	err := m.insist("StartContainer", func(ctx context.Context) error {
 		err := m.startContainer(ctx, c.ID)
 		if err != nil && disturbed() {
@@ -153,7 +153,7 @@ func (m *podModel) start(c *containerModel) error {
 		return logHolds(stdoutOf(c.Container), linesPerContainer, daemonDied())
 	case daemonDied() && code == startErrorCode:
 		m.failedStarts.Add(1)
-	case daemonDied() && code == unknownCode && m.serverKills.Load() > serverKills:
+	case code == unknownCode && mayLoseExit():
 		m.lostExits.Add(1)
 	default:
 		return fmt.Errorf("the container should run, or exit with %d: %v", c.code, status)
@@ -188,7 +188,7 @@ func (m *podModel) stopPod() error {
 
 // ending makes a call that kills those of the containers that run.
 func (m *podModel) ending(what string, containers []*containerModel, call func(context.Context) error) error {
-	daemonDied, serverKills := disturbedSince(&m.daemonEpoch), m.serverKills.Load()
+	mayLoseExit := m.exitAtRisk()
 	if err := m.insist(what, call); err != nil {
 		return err
 	}
@@ -201,7 +201,7 @@ func (m *podModel) ending(what string, containers []*containerModel, call func(c
 			return err
 		}
 		c.state = exited
-		if status.GetExitCode() == unknownCode && daemonDied() && m.serverKills.Load() > serverKills {
+		if status.GetExitCode() == unknownCode && mayLoseExit() {
 			m.lostExits.Add(1)
 			c.code = unknownCode
 		}
@@ -263,4 +263,11 @@ func (m *podModel) compareLease() error {
 		return fmt.Errorf("pod %s (stopped %t) has the address %s, whose lease says %q", m.pod.ID, m.stopped, m.ip, holder)
 	}
 	return nil
+}
+
+// exitAtRisk returns a function that tells whether an exit since now may be unknown. A dockerd that is killed
+// as it handles an exit loses the code. containerd loses it only if the server is down as well.
+func (c *chaos) exitAtRisk() func() bool {
+	daemonDied, serverDied := disturbedSince(&c.daemonEpoch), disturbedSince(&c.serverEpoch)
+	return func() bool { return daemonDied() && (testbed.IsDocker() || serverDied()) }
 }

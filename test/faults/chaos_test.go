@@ -34,7 +34,7 @@ func daemonsOwnDebris() []string {
 	switch {
 	case testbed.IsDocker():
 		return []string{
-			"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim or container ", "cgroup: ",
+			"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim ", "cgroup: ",
 			"layer or spool: ", "mount: /var/lib/docker/", bundles,
 		}
 	case testbed.IsLatest():
@@ -92,7 +92,7 @@ func (c *chaos) run(seed uint64, kills int) {
 	}
 	calm.Store(true)
 	require.NoError(t, errors.Join(workers.Wait(), stopWatching()))
-	t.Logf("%d kills of the server, %d of the daemon; %d pods; %d calls cut short; %d starts ended by a kill; %d exits lost with both down",
+	t.Logf("%d kills of the server, %d of the daemon; %d pods; %d calls cut short; %d starts ended by a kill; %d exits lost by the daemon",
 		c.serverKills.Load(), c.daemonKills.Load(), c.pods.Load(), c.cutShort.Load(), c.failedStarts.Load(), c.lostExits.Load())
 
 	n.requireListed(1, 1)
@@ -110,8 +110,8 @@ type chaos struct {
 	killsDaemon bool
 	// epoch is odd while something is down, so a call that saw one even value throughout met no fault.
 	epoch atomic.Int64
-	// daemonEpoch is the same for the daemon alone.
-	daemonEpoch atomic.Int64
+	// These are the same for each alone.
+	serverEpoch, daemonEpoch atomic.Int64
 
 	serverKills, daemonKills, pods, steps, cutShort, failedStarts, lostExits atomic.Int64
 }
@@ -124,6 +124,8 @@ func (c *chaos) kill(random *rand.Rand) {
 	defer c.epoch.Add(1)
 	if server {
 		c.serverKills.Add(1)
+		c.serverEpoch.Add(1)
+		defer c.serverEpoch.Add(1)
 		c.Server.Kill()
 	}
 	if daemon {
