@@ -52,9 +52,11 @@ type container struct {
 	// reaping is held while the task is being deleted.
 	reaping *semaphore.Weighted
 
-	sawOOM  atomic.Bool
-	killed  atomic.Bool
-	awaited atomic.Bool
+	sawOOM atomic.Bool
+	// interrupted is set once a start has been undone.
+	interrupted atomic.Bool
+	killed      atomic.Bool
+	awaited     atomic.Bool
 
 	mu sync.Mutex
 	knowledge

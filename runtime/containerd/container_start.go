@@ -112,7 +112,7 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 	for pause := 10 * time.Millisecond; ; pause *= 2 {
 		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
 		reply, err := daemon.tasks.Create(ctx, request)
-		if err == nil || pause > 5*time.Second || !metDepartingTask(err, c.id) {
+		if err == nil || pause > 5*time.Second || !metDepartingTask(err, c.id) && !c.lostBundle(err) {
 			return int(reply.GetPid()), err
 		}
 		select {
@@ -129,6 +129,12 @@ func metDepartingTask(err error, id string) bool {
 	says := func(text string) bool { return strings.Contains(err.Error(), text) }
 	return shimHungUp(err) || says(id+": file exists") ||
 		says("dial unix") && daemonCode(err) != codes.Unavailable
+}
+
+// lostBundle recognises a create whose bundle the daemon removed, in its late undoing of an earlier
+// one. A user's mistake can read the same, so it counts only after an interrupted start.
+func (c *container) lostBundle(err error) bool {
+	return c.interrupted.Load() && strings.Contains(err.Error(), "no such file or directory")
 }
 
 // writeNote replaces a file in the container's directory. It need not survive a reboot, so it is not synced.

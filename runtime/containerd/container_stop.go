@@ -77,6 +77,7 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	c.closeFiles()
 	if c.snapshot().exit == nil {
 		// The start was undone, and may be tried again.
+		c.interrupted.Store(true)
 		return nil
 	}
 	// No exec can follow, and an exited container may be kept for long.
