@@ -153,7 +153,7 @@ func (m *podModel) start(c *containerModel) error {
 		return logHolds(stdoutOf(c.Container), linesPerContainer, daemonDied())
 	case daemonDied() && code == startErrorCode:
 		m.failedStarts.Add(1)
-	case code == unknownCode && mayLoseExit():
+	case isLostExit(code) && mayLoseExit():
 		m.lostExits.Add(1)
 	default:
 		return fmt.Errorf("the container should run, or exit with %d: %v", c.code, status)
@@ -201,9 +201,9 @@ func (m *podModel) ending(what string, containers []*containerModel, call func(c
 			return err
 		}
 		c.state = exited
-		if status.GetExitCode() == unknownCode && mayLoseExit() {
+		if isLostExit(status.GetExitCode()) && mayLoseExit() {
 			m.lostExits.Add(1)
-			c.code = unknownCode
+			c.code = status.GetExitCode()
 		}
 	}
 	return nil
@@ -270,4 +270,9 @@ func (m *podModel) compareLease() error {
 func (c *chaos) exitAtRisk() func() bool {
 	daemonDied, serverDied := disturbedSince(&c.daemonEpoch), disturbedSince(&c.serverEpoch)
 	return func() bool { return daemonDied() && (testbed.IsDocker() || serverDied()) }
+}
+
+// isLostExit knows what a daemon reports for an exit that it has lost. Docker 20.10 may say 0.
+func isLostExit(code int32) bool {
+	return code == unknownCode || code == 0 && testbed.IsDocker() && !testbed.IsLatest()
 }
