@@ -29,7 +29,7 @@ func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fre
 		return cmp.Compare(b.Labels[backend.LabelRole], a.Labels[backend.LabelRole])
 	})
 	for _, item := range listed {
-		ref, orphaned := s.orphaned(item)
+		ref, orphaned := s.orphaned(item, fresh)
 		if !orphaned {
 			continue
 		}
@@ -64,7 +64,7 @@ func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fre
 }
 
 // orphaned reports whether nothing in memory accounts for a listed container.
-func (s *Service) orphaned(item backend.Listed) (backend.Ref, bool) {
+func (s *Service) orphaned(item backend.Listed, fresh bool) (backend.Ref, bool) {
 	key := item.Labels[backend.LabelKey]
 	if !state.IsKey(key) {
 		return backend.Ref{}, false
@@ -72,7 +72,8 @@ func (s *Service) orphaned(item backend.Listed) (backend.Ref, bool) {
 	ref := backend.Ref{ID: item.ID, Key: key, Dir: s.store.Containers.Dir(key)}
 	switch item.Labels[backend.LabelRole] {
 	case backend.RoleScratch:
-		return ref, item.CreatedAt.Before(started.Truncate(time.Second)) || time.Since(item.CreatedAt) > detachedLimit
+		// No call outlives a connection, so on a fresh one none is in use.
+		return ref, fresh || item.CreatedAt.Before(started.Truncate(time.Second)) || time.Since(item.CreatedAt) > detachedLimit
 	case backend.RolePause:
 		ref.Dir = s.store.Pods.Dir(key)
 		return ref, s.registry.podByKey(key) == nil

@@ -2,10 +2,13 @@ package faults
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -249,4 +252,32 @@ func TestPodsThatDiedWithTheDaemon(t *testing.T) {
 			n.requireWorks()
 		})
 	}
+}
+
+// Reading an image's accounts takes a container on Docker, and a snapshot on containerd.
+func TestDaemonKilledWhileAnImageIsRead(t *testing.T) {
+	n := use(t)
+	steps, pod := n.intercept(), n.RunPod()
+	image := n.Registry.Push("half-read:1", testbed.ImageSpec{}).Ref
+	n.Pull(image)
+	config := pod.ContainerConfig(testbed.Image(image))
+	released := make(chan struct{})
+	var caught atomic.Bool
+	steps.set(func(s step) error {
+		if s.Done || !slices.Contains([]string{"DELETE /containers/ID", "Snapshots/Remove", "Leases/Delete"}, s.Name) {
+			return nil
+		}
+		caught.Store(true)
+		<-released
+		return errors.New("the daemon is dead")
+	})
+	create := inBackground(func() error { return errorOf(n.createContainer(n.ctx(), pod, config)) })
+	n.waitUntil("the clean-up after the read", caught.Load)
+	n.Daemon.Kill()
+	n.waitNotReady()
+	close(released)
+	require.Error(t, create())
+	steps.lift()
+	n.Daemon.Start()
+	n.WaitReady()
 }
