@@ -156,7 +156,7 @@ func TestInputThatNoPodCanHave(t *testing.T) {
 		{`port_mappings { container_port: 80 host_port: 65536 }`, "host_port"},
 		{`port_mappings { container_port: -1 }`, "container_port"},
 		{`port_mappings { container_port: 80 protocol: 9 }`, "protocol"},
-		{`port_mappings { container_port: 80 host_ip: "127.0.0.1.1" }`, "host_ip"},
+		{`port_mappings { container_port: 80 host_port: 8080 host_ip: "127.0.0.1.1" }`, "host_ip"},
 		{`linux { overhead { cpu_shares: -1 } }`, "overhead.cpu_shares"},
 		{security(`run_as_user { value: -1 }`), "run_as_user"},
 		{security(`supplemental_groups: 4294967296`), "supplemental_groups"},
