@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,7 +23,8 @@ const metricsAddress = "127.0.0.1:9344"
 
 func TestMain(m *testing.M) {
 	if os.Getenv("CNI_COMMAND") != "" {
-		os.Exit(runWrappedPlugin())
+		// Under the race detector os.Exit first sleeps a second, which would make every plugin slow.
+		syscall.Exit(runWrappedPlugin())
 	}
 	if testbed.OnHost() {
 		fmt.Fprintln(os.Stderr, "the fault suite wipes /run, so it needs a throw-away node: unset TESTBED")
