@@ -105,6 +105,9 @@ func loadServer(ctx context.Context) ([]byte, error) {
 	binary := filepath.Join(dir, "criserver")
 	build := exec.CommandContext(ctx, "go", slices.Concat([]string{"build", "-o", binary}, flags, []string{"./cmd/criserver"})...)
 	build.Dir = root
+	if flags == nil {
+		build.Env = append(os.Environ(), "CGO_ENABLED=0") // As it ships. The race detector needs cgo.
+	}
 	if _, err := output(build); err != nil {
 		return nil, err
 	}
