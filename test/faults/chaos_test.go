@@ -36,6 +36,8 @@ func daemonsOwnDebris() []string {
 		return []string{
 			"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim ", "cgroup: ",
 			"layer or spool: ", "mount: /var/lib/docker/", bundles,
+			// Docker 29 mounts a new container's first layer here, where 20.10 does so under its own directory.
+			"mount: /var/tmp/containerd-mount",
 		}
 	case testbed.IsLatest():
 		return nil
