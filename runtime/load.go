@@ -93,7 +93,7 @@ func (s *Service) restoreContainer(p *pod, record *statev1.Container) *container
 // unrecordedPods finds pods that have pinned namespaces but have lost their whole state directory.
 func (s *Service) unrecordedPods() []string {
 	var keys []string
-	entries, _ := os.ReadDir(s.runDir) // It is absent until the first pod.
+	entries, _ := os.ReadDir(s.options.RunDir) // It is absent until the first pod.
 	for _, entry := range entries {
 		if key := entry.Name(); state.IsKey(key) && s.registry.podByKey(key) == nil {
 			keys = append(keys, key)

@@ -30,14 +30,14 @@ var podFiles = []string{hostsFile, hostnameFile, resolvFile}
 
 // namespacePaths depend on the key alone, so a pod whose record is lost can still be unpinned.
 func (s *Service) namespacePaths(key string) *statev1.Namespaces {
-	dir := filepath.Join(s.runDir, key)
+	dir := filepath.Join(s.options.RunDir, key)
 	return &statev1.Namespaces{
 		Net: filepath.Join(netNSDir, "criserver-"+key),
 		Ipc: filepath.Join(dir, "ipc"), Uts: filepath.Join(dir, "uts"), User: filepath.Join(dir, "user"),
 	}
 }
 
-func (s *Service) shmPath(key string) string { return filepath.Join(s.runDir, key, "shm") }
+func (s *Service) shmPath(key string) string { return filepath.Join(s.options.RunDir, key, "shm") }
 
 // cgroupPath is the pod's cgroup as a path in the hierarchy, or empty if it has none of its own.
 func (v *podView) cgroupPath() string {
@@ -53,7 +53,7 @@ func (s *Service) writePodFiles(v *podView) error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(filepath.Join(s.runDir, v.GetKey()), 0o711); err != nil {
+	if err := os.MkdirAll(filepath.Join(s.options.RunDir, v.GetKey()), 0o711); err != nil {
 		return err
 	}
 	if err := s.writePodFile(v, resolvFile, resolv); err != nil {
@@ -137,7 +137,7 @@ func (s *Service) releaseRunFiles(v *podView) error {
 			return fmt.Errorf("unmount the pod's /dev/shm: %w", err)
 		}
 	}
-	return os.RemoveAll(filepath.Join(s.runDir, v.GetKey()))
+	return os.RemoveAll(filepath.Join(s.options.RunDir, v.GetKey()))
 }
 
 // podMounts are the mounts that every container of the pod gets, unless it asks for its own.

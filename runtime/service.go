@@ -6,9 +6,6 @@ package runtime
 
 import (
 	"context"
-	"crypto/sha256"
-	"fmt"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -51,7 +48,7 @@ type Options struct {
 	Stats   *stats.Collector
 	Metrics *metrics.Metrics
 
-	// RunDir holds what a reboot ends: pinned namespaces and shared memory.
+	// RunDir holds what a reboot ends: pinned namespaces and shared memory. No other server uses it.
 	RunDir string
 	// CgroupDriver is empty when the operator has not chosen one.
 	CgroupDriver           string
@@ -75,7 +72,6 @@ type Service struct {
 	store   *state.Store
 
 	bootID  string
-	runDir  string
 	limits  limits.Node
 	confine confine.Node
 	users   *account.Resolver
@@ -107,9 +103,6 @@ func New(options Options) (*Service, error) {
 		containerNames: reserve.NewTable(retryPatience),
 		resync:         make(chan struct{}, 1),
 	}
-	// Servers with different state may share a run directory.
-	owner := sha256.Sum256([]byte(s.store.Root()))
-	s.runDir = filepath.Join(options.RunDir, fmt.Sprintf("pods-%x", owner[:4]))
 	s.registry.init()
 
 	var err error

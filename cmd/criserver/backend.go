@@ -2,7 +2,6 @@ package main
 
 import (
 	"maps"
-	"path/filepath"
 	"slices"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -39,7 +38,7 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		Namespace:   settings.ContainerdNamespace,
 		Owner:       dirs.root,
 		Snapshotter: settings.ContainerdSnapshotter,
-		RunDir:      filepath.Join(dirs.run, "containerd"),
+		RunDir:      dirs.ownRun("containerd"),
 		Handlers:    handlers,
 		HostsDirs:   settings.ContainerdHostsDirs,
 		CDISpecDirs: settings.CDISpecDirs,

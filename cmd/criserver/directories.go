@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -21,6 +22,12 @@ func resolveDirectories(settings *config.Config) (dirs directories, err error) {
 		return dirs, fmt.Errorf("run-directory: %w", err)
 	}
 	return dirs, nil
+}
+
+// ownRun names a part of the run directory, which servers with different state may share.
+func (d directories) ownRun(part string) string {
+	owner := sha256.Sum256([]byte(d.root))
+	return filepath.Join(d.run, fmt.Sprintf("%s-%x", part, owner[:4]))
 }
 
 // resolveLinks resolves the links in an absolute path whose last parts may not exist yet.

@@ -140,7 +140,7 @@ func (s *server) assemble(ctx context.Context) error {
 		Logs:                   logs,
 		Stats:                  s.stats,
 		Metrics:                s.metrics,
-		RunDir:                 s.dirs.run,
+		RunDir:                 s.dirs.ownRun("pods"),
 		CgroupDriver:           settings.CgroupDriver,
 		AlwaysPause:            settings.Pause == config.PauseAlways,
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,

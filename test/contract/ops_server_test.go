@@ -64,6 +64,28 @@ func TestServerStartsBeforeItsDaemon(t *testing.T) {
 	assert.Equal(t, "up\n", server.RunPod().RunToExit(testbed.Command("echo", "up")).Stdout)
 }
 
+// A server empties its part of the run directory as it starts.
+func TestServersShareARunDirectory(t *testing.T) {
+	n := testbed.Use(t)
+	n.Server.Reconfigure("--allow-other-cri-pods")
+	container := n.RunPod().Start()
+	require.Equal(t, "first\n", container.Sh("echo first"))
+	// Stand-ins for the FIFOs of an exec that is just starting.
+	scratchDirs, err := filepath.Glob("/run/criserver/*/scratch")
+	require.NoError(t, err)
+	assert.Equal(t, testbed.IsDocker(), len(scratchDirs) == 0)
+	for _, dir := range scratchDirs {
+		require.NoError(t, os.WriteFile(dir+"/in-use", nil, 0o600))
+	}
+
+	require.Equal(t, "second\n", n.NewServer("--allow-other-cri-pods").RunPod().Start().Sh("echo second"))
+	for _, dir := range scratchDirs {
+		assert.NoError(t, os.Remove(dir+"/in-use"))
+	}
+	assert.Equal(t, "first\n", container.Sh("echo first"))
+	assert.Equal(t, runtimeapi.PodSandboxState_SANDBOX_READY, container.Pod.Status().GetState())
+}
+
 func TestSIGTERMDrainsCallsAndLeavesPods(t *testing.T) {
 	n := testbed.Use(t)
 	shared := t.TempDir()

@@ -170,7 +170,7 @@ func (n node) hostPortRules() []string {
 }
 
 func podFiles(root string) []string {
-	return glob(root+"/pods/*", root+"/containers/*", root+"/containerd/*/*", "/run/criserver/pods-*/*", "/run/criserver/containerd/*/*",
+	return glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
 		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*")
 }
 
