@@ -26,7 +26,8 @@ func TestMain(m *testing.M) { testbed.Main(m) }
 func TestCritest(t *testing.T) {
 	n := testbed.Use(t)
 	flags := []string{"-runtime-endpoint=unix://" + n.Socket, "-image-endpoint=unix://" + n.Socket}
-	if !testbed.IsDocker() && !testbed.IsBuiltin() {
+	// On the host it is the unit that is tested, which has the socket in its configuration.
+	if !testbed.IsDocker() && !testbed.IsBuiltin() && !testbed.OnHost() {
 		n.Server.Reconfigure("--nri-socket=" + nriSocket)
 	}
 	if !testbed.IsDocker() {
