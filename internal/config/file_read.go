@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -18,7 +19,7 @@ func readFile(name string, content []byte, apply func(key string, node *yaml.Nod
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
-			return fmt.Errorf("%s: not valid YAML: %s", name, strings.TrimPrefix(err.Error(), "yaml: "))
+			return fmt.Errorf("%s: not valid YAML: %s", name, locateSyntaxError(content, err))
 		}
 		root := document.Content[0]
 		if isNull(root) {
@@ -30,6 +31,30 @@ func readFile(name string, content []byte, apply func(key string, node *yaml.Nod
 		seen = true
 		if located, ok := errors.AsType[lineError](eachEntry(root, apply)); ok {
 			return fmt.Errorf("%s:%d: %w", name, located.line, located)
+		}
+	}
+}
+
+// locateSyntaxError gives the line that the parser leaves out of an error on the first line, a bad
+// character or an unknown alias. It is the last line without which the error is gone.
+func locateSyntaxError(content []byte, err error) string {
+	message := strings.TrimPrefix(err.Error(), "yaml: ")
+	if strings.HasPrefix(message, "line ") {
+		return message
+	}
+	lines := slices.Collect(bytes.Lines(content))
+	line := len(lines)
+	for line > 1 && syntaxError(bytes.Join(lines[:line-1], nil)).Error() == err.Error() {
+		line--
+	}
+	return fmt.Sprintf("line %d: %s", line, message)
+}
+
+// syntaxError returns io.EOF for valid YAML.
+func syntaxError(content []byte) error {
+	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {
+		if err := decoder.Decode(new(yaml.Node)); err != nil {
+			return err
 		}
 	}
 }
