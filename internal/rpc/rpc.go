@@ -1,4 +1,4 @@
-// Package rpc holds what every gRPC call passes through: size limits, panic recovery, and the
+// Package rpc holds what every gRPC call passes through: size limits, encoding, panic recovery, and the
 // mapping of errors to codes.
 package rpc
 
@@ -24,6 +24,7 @@ const MaxMessageBytes = 16 << 20
 func ServerOptions(outer grpc.UnaryServerInterceptor, outerStream grpc.StreamServerInterceptor) []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.MaxRecvMsgSize(MaxMessageBytes),
+		grpc.ForceServerCodecV2(newListCodec()),
 		grpc.ChainUnaryInterceptor(outer, unary),
 		grpc.ChainStreamInterceptor(outerStream, stream),
 	}
