@@ -98,13 +98,13 @@ func (s *Service) containerStats(filter *runtimeapi.ContainerStatsFilter) ([]*ru
 	if err := s.link.Err(); err != nil {
 		return nil, err
 	}
-	var figures []*runtimeapi.ContainerStats
+	var chosen []stats.Container
 	for _, c := range s.registry.visibleContainers(filter.GetId(), filter.GetPodSandboxId()) {
 		if v := c.view.Load(); selects(filter.GetLabelSelector(), v.GetLabels()) {
-			figures = append(figures, s.options.Stats.Container(v.forStats()))
+			chosen = append(chosen, v.forStats())
 		}
 	}
-	return figures, nil
+	return stats.Each(chosen, s.options.Stats.Container), nil
 }
 
 func measureReadyPods[T *runtimeapi.PodSandboxStats | *runtimeapi.PodSandboxMetrics](
@@ -113,13 +113,13 @@ func measureReadyPods[T *runtimeapi.PodSandboxStats | *runtimeapi.PodSandboxMetr
 	if err := s.link.Err(); err != nil {
 		return nil, err
 	}
-	var figures []T
+	var chosen []stats.Pod
 	for _, p := range s.registry.visiblePods(filter.GetId()) {
 		if v := p.view.Load(); v.GetPhase() == statev1.Pod_READY && selects(filter.GetLabelSelector(), v.GetConfig().GetLabels()) {
-			figures = append(figures, measure(s.podForStats(p)))
+			chosen = append(chosen, s.podForStats(p))
 		}
 	}
-	return figures, nil
+	return stats.Each(chosen, measure), nil
 }
 
 func (v *containerView) forStats() stats.Container {
