@@ -37,15 +37,16 @@ func (s *Service) pauseRef(v *podView) backend.Ref {
 
 // startPause gives a pause container to a pod whose record already says that it has one.
 func (s *Service) startPause(ctx context.Context, p *pod) error {
-	pause, err := s.runPause(ctx, p.view.Load())
+	pause, err := s.runPause(ctx, p.view.Load(), nil)
 	if err != nil {
 		return err
 	}
 	return s.intendPod(p, pause.record)
 }
 
-// runPause changes no record, so it can run beside CNI.
-func (s *Service) runPause(ctx context.Context, v *podView) (startedPause, error) {
+// runPause changes no record, so it can run beside CNI. If made is ready to receive, it may get the
+// container before it has started.
+func (s *Service) runPause(ctx context.Context, v *podView, made chan<- startedPause) (startedPause, error) {
 	request, err := s.planPause(ctx, v)
 	if err != nil {
 		return startedPause{}, err
@@ -54,7 +55,12 @@ func (s *Service) runPause(ctx context.Context, v *podView) (startedPause, error
 	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
 		return startedPause{}, fmt.Errorf("create the pause container: %w", err)
 	}
-	started, err := s.backend.Start(ctx, ref)
+	started, err := s.backend.StartPause(ctx, ref, func(pid int) {
+		select {
+		case made <- startedPause{ref.ID, pid}:
+		default:
+		}
+	})
 	if err != nil {
 		return startedPause{}, fmt.Errorf("start the pause container: %w", err)
 	}

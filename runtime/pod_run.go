@@ -201,7 +201,7 @@ func (s *Service) buildPodByPath(ctx context.Context, p *pod, stage func(string)
 	var pause startedPause
 	var beside errgroup.Group
 	beside.Go(func() (err error) {
-		pause, err = s.runPause(ctx, v)
+		pause, err = s.runPause(ctx, v, nil)
 		return err
 	})
 	err := s.connectPod(ctx, p, stage)
@@ -215,13 +215,40 @@ func (s *Service) buildPodByPath(ctx context.Context, p *pod, stage func(string)
 	return s.intendPod(p, pause.record)
 }
 
+// buildPodFromPause connects the pause container's namespaces while the daemon finishes starting it.
 func (s *Service) buildPodFromPause(ctx context.Context, p *pod, stage func(string)) error {
+	v := p.view.Load()
+	var made chan startedPause
+	if handler, _ := s.link.Facts().Handler(v.GetHandler()); !handler.Sandboxed {
+		made = make(chan startedPause, 1)
+	}
 	stage("starting its pause container")
-	if err := s.startPause(ctx, p); err != nil {
+	var pause startedPause
+	started := make(chan error, 1)
+	go func() {
+		var err error
+		pause, err = s.runPause(ctx, v, made)
+		started <- err
+	}()
+	select {
+	case early := <-made:
+		err := s.connectPause(ctx, p, early, stage)
+		stage("starting its pause container")
+		// A failed start explains a failure to connect, so its error comes first.
+		return cmp.Or(<-started, err)
+	case err := <-started:
+		if err != nil {
+			return err
+		}
+		return s.connectPause(ctx, p, pause, stage)
+	}
+}
+
+func (s *Service) connectPause(ctx context.Context, p *pod, pause startedPause, stage func(string)) error {
+	if err := s.intendPod(p, pause.record); err != nil {
 		return err
 	}
-	v := p.view.Load()
-	if err := network.PinNamespaces(v.paths(), int(v.GetPausePid())); err != nil {
+	if err := network.PinNamespaces(p.view.Load().paths(), pause.pid); err != nil {
 		return err
 	}
 	return s.connectPod(ctx, p, stage)

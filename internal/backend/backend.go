@@ -32,6 +32,9 @@ type Backend interface {
 	Create(ctx context.Context, container *Container) (id string, err error)
 	// Start starts a created container. The state is Running, or Exited if it has already ended.
 	Start(ctx context.Context, ref Ref) (State, error)
+	// StartPause is Start for a pause container. A backend that does not join by path may call made, which
+	// does not block, as soon as the process and its namespaces exist. The start can still fail after that.
+	StartPause(ctx context.Context, ref Ref, made func(pid int)) (State, error)
 	// Inspect returns the true state. With an Exited state, all output is in the spool.
 	Inspect(ctx context.Context, ref Ref) (State, error)
 	// Signal signals the main process; SIGKILL ends all of the container. It is no error if it has ended.

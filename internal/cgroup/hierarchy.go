@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -60,6 +61,19 @@ var v1Controllers = []string{
 func Unified() bool {
 	_, unified := node()[unifiedKey]
 	return unified
+}
+
+// RemoveEmpty removes the cgroup at a cgroupfs-style path from each hierarchy in which nothing uses it.
+func RemoveEmpty(cgroupPath string) {
+	if Unified() {
+		_ = unix.Rmdir(filepath.Join(mountRoot, cgroupPath))
+		return
+	}
+	// Runtimes also use hierarchies without a controller, such as systemd's.
+	hierarchies, _ := os.ReadDir(mountRoot)
+	for _, hierarchy := range hierarchies {
+		_ = unix.Rmdir(filepath.Join(mountRoot, hierarchy.Name(), cgroupPath))
+	}
 }
 
 var v2Controllers = sync.OnceValue(func() []string {

@@ -1,4 +1,4 @@
-// Package proctree kills a process that runs in a container, with everything that it started.
+// Package proctree signals a process that runs in a container, or kills it with everything that it started.
 package proctree
 
 import (
@@ -21,10 +21,7 @@ func Kill(pid int, containerID string) error {
 	if pid <= 1 || containerID == "" {
 		return fmt.Errorf("cannot kill process %d of container %q: both must be known", pid, containerID)
 	}
-	return kill(pid, func(pid int) bool {
-		cgroups, err := os.ReadFile(procFile(pid, "cgroup"))
-		return err == nil && bytes.Contains(cgroups, []byte(containerID))
-	})
+	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
 }
 
 // kill stops the whole tree before it kills any of it: a dead parent no longer leads to its children.

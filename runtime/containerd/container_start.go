@@ -26,6 +26,11 @@ type launch struct {
 	OOM       oomWatch  `json:"oom,omitzero"`
 }
 
+// StartPause implements backend.Backend. The pod's namespaces exist already, so nobody waits for its process.
+func (b *Backend) StartPause(ctx context.Context, ref backend.Ref, _ func(pid int)) (backend.State, error) {
+	return b.Start(ctx, ref)
+}
+
 // Start implements backend.Backend.
 func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
 	daemon, c, p, err := b.open(ctx, ref)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // Signal implements backend.Backend. When the main process dies, the kernel or the shim kills the rest.
@@ -48,18 +49,14 @@ func (c *container) signal(ctx context.Context, daemon *connection, p *plan, pro
 	return failure("signal the container", err)
 }
 
-// signalDirectly spares the shim a run of the OCI runtime. The descriptor pins the process while we
-// check that its PID has not been reused.
+// signalDirectly spares the shim a run of the OCI runtime.
 func signalDirectly(pid int, id string, signal syscall.Signal) bool {
-	fd, err := unix.PidfdOpen(pid, 0)
+	main, err := proctree.Open(pid, id)
 	if err != nil {
 		return false
 	}
-	defer unix.Close(fd)
-	if _, err := cgroup.OfProcess(pid, id); err != nil {
-		return false
-	}
-	return unix.PidfdSendSignal(fd, signal, nil, 0) == nil
+	defer main.Close()
+	return main.Signal(signal) == nil
 }
 
 // Release implements backend.Backend.
@@ -174,16 +171,7 @@ func (c *container) forgetTask(ctx context.Context) {
 
 // removeCgroup removes the empty cgroup that an OCI runtime leaves when it is killed while creating a task.
 func removeCgroup(cgroupsPath, id string) {
-	if !strings.HasPrefix(cgroupsPath, "/") || filepath.Base(cgroupsPath) != id {
-		return
-	}
-	const root = "/sys/fs/cgroup"
-	if cgroup.Unified() {
-		_ = unix.Rmdir(filepath.Join(root, cgroupsPath))
-		return
-	}
-	hierarchies, _ := os.ReadDir(root)
-	for _, hierarchy := range hierarchies {
-		_ = unix.Rmdir(filepath.Join(root, hierarchy.Name(), cgroupsPath))
+	if strings.HasPrefix(cgroupsPath, "/") && filepath.Base(cgroupsPath) == id {
+		cgroup.RemoveEmpty(cgroupsPath)
 	}
 }

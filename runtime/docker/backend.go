@@ -35,9 +35,10 @@ type Options struct {
 
 // Backend is a Docker Engine.
 type Backend struct {
-	options Options
-	socket  string
-	current atomic.Pointer[daemon]
+	options  Options
+	socket   string
+	current  atomic.Pointer[daemon]
+	underlay atomic.Pointer[underlay]
 
 	containers containerCache
 	images     imageCache
@@ -73,7 +74,10 @@ func (*Backend) Traits() backend.Traits {
 }
 
 // Close drops the connection and leaves containers running.
-func (b *Backend) Close() error { return b.current.Swap(nil).close() }
+func (b *Backend) Close() error {
+	b.current.Swap(nil).close()
+	return b.underlay.Swap(nil).close()
+}
 
 func (b *Backend) daemon() (*daemon, error) {
 	if d := b.current.Load(); d != nil {

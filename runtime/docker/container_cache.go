@@ -17,6 +17,12 @@ type remembered struct {
 	layerDir atomic.Pointer[string]
 	oom      atomic.Pointer[oomWatch]
 
+	// made is told the PID when containerd has made the process, which is before Docker starts it.
+	made atomic.Pointer[func(pid int)]
+	// witnessing guards dir, where an exit is saved. It is empty once the container is forgotten.
+	witnessing sync.Mutex
+	dir        string
+
 	// limits orders writes to the cgroup, and guards limited.
 	limits  sync.Mutex
 	limited bool
@@ -47,5 +53,6 @@ func (c *containerCache) takeOwnStart(id string) bool {
 func (c *containerCache) forget(id string) {
 	if known, ok := c.byID.LoadAndDelete(id); ok {
 		known.(*remembered).oom.Load().stop()
+		known.(*remembered).witnessInto("")
 	}
 }

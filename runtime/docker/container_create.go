@@ -26,6 +26,9 @@ func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string
 	if err != nil {
 		return "", err
 	}
+	if err := d.newRecord(request).save(pause.Ref); err != nil {
+		return "", err
+	}
 	name := containerName(pauseName, pause.Pod.Config.GetMetadata(), pause.Pod.Config.GetMetadata().GetAttempt())
 	return b.createNamed(ctx, d, request, name, pause.Ref.Key)
 }
@@ -53,15 +56,9 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 	if err := b.addMounts(ctx, d, request, &c.Process, mounts, stage); err != nil {
 		return "", err
 	}
-	files, err := cgroupFiles(c.Resources)
-	if err != nil {
+	saved := d.newRecord(request)
+	if saved.CgroupFiles, err = cgroupFiles(c.Resources); err != nil {
 		return "", err
-	}
-	saved := record{
-		DataRoot:     d.info.DockerRootDir,
-		CgroupParent: request.HostConfig.CgroupParent,
-		Systemd:      d.info.CgroupDriver == backend.Systemd,
-		CgroupFiles:  files,
 	}
 	if err := saved.save(c.Ref); err != nil {
 		return "", err

@@ -8,6 +8,8 @@ import (
 	"path"
 	"path/filepath"
 
+	"github.com/docker/docker/api/types/container"
+
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/crilog"
@@ -15,7 +17,7 @@ import (
 
 const recordFile = "docker.json"
 
-// record is what we keep of a workload container beside Docker's own state. It is stored state:
+// record is what we keep of a container beside Docker's own state. It is stored state:
 // fields may be added, never changed.
 type record struct {
 	// DataRoot leads to the spool while the daemon is away.
@@ -23,39 +25,58 @@ type record struct {
 	// CgroupParent is a path, or with Systemd a slice's name.
 	CgroupParent string `json:"cgroupParent"`
 	Systemd      bool   `json:"systemd,omitempty"`
+	Pause        bool   `json:"pause,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.
 	CgroupFiles map[string]string `json:"cgroupFiles,omitempty"`
 	// OOMScore is from an update before the start, which Docker has no field for.
 	OOMScore *int64 `json:"oomScore,omitempty"`
 }
 
-// loadRecord returns the zero record for a pause container, and for a record that is lost.
+func (d *daemon) newRecord(request *container.CreateRequest) record {
+	return record{
+		DataRoot:     d.info.DockerRootDir,
+		CgroupParent: request.HostConfig.CgroupParent,
+		Systemd:      d.info.CgroupDriver == backend.Systemd,
+		Pause:        request.Labels[labelType] == typePause,
+	}
+}
+
+// loadRecord returns the zero record for one that is lost.
 func loadRecord(ref backend.Ref) record {
-	var r record
-	if ref.Dir == "" {
-		return r
-	}
-	data, err := os.ReadFile(filepath.Join(ref.Dir, recordFile))
-	if err != nil || json.Unmarshal(data, &r) != nil {
-		return record{}
-	}
+	r, _ := loadJSON[record](ref.Dir, recordFile)
 	return r
 }
 
-// save does not sync: a power cut ends the container too.
 func (r record) save(ref backend.Ref) error {
-	data, err := json.Marshal(r)
-	file := filepath.Join(ref.Dir, recordFile)
-	if err == nil {
-		err = os.WriteFile(file+".new", data, 0o600)
-	}
-	if err == nil {
-		err = os.Rename(file+".new", file)
-	}
-	if err != nil {
+	if err := saveJSON(ref.Dir, recordFile, r); err != nil {
 		return fmt.Errorf("save the container's record: %w", err)
 	}
 	return nil
+}
+
+func loadJSON[T record | witnessedExit](dir, name string) (value T, found bool) {
+	if dir == "" {
+		return value, false
+	}
+	var loaded T
+	data, err := os.ReadFile(filepath.Join(dir, name))
+	if err != nil || json.Unmarshal(data, &loaded) != nil {
+		return value, false
+	}
+	return loaded, true
+}
+
+// saveJSON does not sync: a power cut ends the container too.
+func saveJSON[T record | witnessedExit](dir, name string, value T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	file := filepath.Join(dir, name)
+	if err := os.WriteFile(file+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(file+".new", file)
 }
 
 // cgroupPath returns where Docker puts the container, or "" if that is not known.

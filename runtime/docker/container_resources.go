@@ -17,6 +17,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 const (
@@ -88,7 +89,7 @@ func writeCgroup(pid int, id string, files map[string]string) error {
 			err = nil
 		}
 	}
-	if err != nil && inContainer(pid, id) {
+	if err != nil && proctree.InContainer(pid, id) {
 		return fmt.Errorf("resources: apply hugepage_limits and unified: %w", err)
 	}
 	return nil

@@ -13,7 +13,16 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/limits"
+	"github.com/criserver/criserver/internal/proctree"
 )
+
+// StartPause is Start, and tells of the process as soon as Docker's containerd does.
+func (b *Backend) StartPause(ctx context.Context, ref backend.Ref, made func(pid int)) (backend.State, error) {
+	known := b.containers.get(ref.ID)
+	known.made.Store(&made)
+	defer known.made.Store(nil)
+	return b.Start(ctx, ref)
+}
 
 // Start starts a created container.
 func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
@@ -22,6 +31,7 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		return backend.State{}, err
 	}
 	known := b.containers.get(ref.ID)
+	known.witnessInto(ref.Dir)
 	saved := loadRecord(ref)
 	watch := b.oom.watch(saved, ref.ID)
 	known.oom.Swap(watch).stop()
@@ -43,7 +53,7 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	if err = known.limitOnce(ref, state.PID); err == nil && saved.OOMScore != nil {
 		err = limits.SetOOMScore(ref.ID, state.PID, *saved.OOMScore)
 	}
-	if err != nil && inContainer(state.PID, ref.ID) {
+	if err != nil && proctree.InContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
 		undo, cancel := cleanupContext(ctx)
 		defer cancel()
@@ -70,6 +80,9 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		return backend.State{}, err
 	}
 	state, err := b.state(ctx, d, ref)
+	if err == nil && state.Phase == backend.Created && hasRun(ref) {
+		state, err = b.endForgottenStart(ctx, d, ref)
+	}
 	if known := b.containers.peek(ref.ID); known != nil && state.Phase == backend.Running {
 		if err := known.limitOnce(ref, state.PID); err != nil {
 			logrus.WithError(err).WithField("container", ref.ID).Warn("A running container lacks some of its limits")
@@ -81,6 +94,7 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backend.State, error) {
 	// Taken before the request, so that a removal meanwhile forgets it for good.
 	known := b.containers.get(ref.ID)
+	known.witnessInto(ref.Dir)
 	inspected, err := d.inspect(ctx, ref.ID)
 	if err != nil {
 		if errors.Is(err, errclass.NotFound) {
@@ -88,7 +102,7 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 		}
 		return backend.State{}, err
 	}
-	state := translateState(inspected.State)
+	state := withWitnessedExit(translateState(inspected.State), ref)
 	known.imageID.Store(&inspected.Image)
 	known.hostPID.Store(0)
 	if state.Phase == backend.Running && d.onHost(inspected.HostConfig.Runtime) {

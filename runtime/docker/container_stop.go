@@ -13,6 +13,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // killPatience is how long SIGKILL may take before Docker is asked: only it can thaw a paused container.
@@ -41,12 +42,12 @@ func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Si
 }
 
 func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Signal) bool {
-	main, err := openProcess(pid, id)
+	main, err := proctree.Open(pid, id)
 	if err != nil {
 		return false
 	}
-	defer main.close()
-	if main.signal(signal) != nil {
+	defer main.Close()
+	if main.Signal(signal) != nil {
 		return false
 	}
 	if signal != syscall.SIGKILL {
@@ -54,7 +55,7 @@ func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Sign
 	}
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
-	return main.wait(ctx)
+	return main.Wait(ctx)
 }
 
 // Release frees what we hold for an ended container. Docker has already freed its own part.
@@ -62,7 +63,7 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	if known := b.containers.peek(ref.ID); known != nil {
 		known.oom.Load().stop()
 	}
-	removeUnusedCgroup(loadRecord(ref), ref.ID)
+	removeUnusedCgroup(ref, ref.ID)
 	if _, err := os.Lstat(stageDir(ref)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
@@ -105,12 +106,13 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 			return err
 		}
 		killStrays(ctx, ref, id)
+		d.underlay.reap(ctx, id)
+		removeUnusedCgroup(ref, id)
 		b.containers.forget(id)
 		if known != nil && known.imageID.Load() != nil {
 			b.finishRemoval(ctx, d, *known.imageID.Load())
 		}
 	}
-	removeUnusedCgroup(loadRecord(ref), ref.ID)
 	return unstage(ref)
 }
 

@@ -2,7 +2,6 @@ package docker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -38,8 +37,8 @@ type daemon struct {
 	// version is the API version in use.
 	version string
 	facts   *backend.Facts
-	// snapshotter is nil unless the daemon keeps its images in containerd, and says where that is.
-	snapshotter *snapshotter
+	// underlay is nil unless Docker's containerd was found. It outlives this connection.
+	underlay *underlay
 
 	lookups  imageLookups
 	removals singleflight.Group
@@ -54,9 +53,12 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		return nil, err
 	}
 	if err := d.handshake(ctx); err != nil {
-		return nil, errors.Join(err, d.close())
+		d.close()
+		return nil, err
 	}
-	_ = b.current.Swap(d).close()
+	d.underlay = b.joinUnderlay(d)
+	d.facts = d.describe(d.imageDir(ctx))
+	b.current.Swap(d).close()
 	return d.facts, nil
 }
 
@@ -100,10 +102,6 @@ func (d *daemon) handshake(ctx context.Context) error {
 	if driver := d.info.CgroupDriver; driver != backend.Cgroupfs && driver != backend.Systemd {
 		return errclass.Unavailable.Errorf("the daemon's cgroup driver is %q, and pods need cgroupfs or systemd", driver)
 	}
-	if d.snapshotter, err = newSnapshotter(d); err != nil {
-		return err
-	}
-	d.facts = d.describe(d.imageDir(ctx))
 	return nil
 }
 
@@ -122,15 +120,10 @@ func (d *daemon) ping(ctx context.Context) (types.Ping, error) {
 }
 
 // close leaves calls that are under way to finish.
-func (d *daemon) close() error {
-	if d == nil {
-		return nil
+func (d *daemon) close() {
+	if d != nil {
+		d.transport.CloseIdleConnections()
 	}
-	d.transport.CloseIdleConnections()
-	if d.snapshotter != nil {
-		return d.snapshotter.conn.Close()
-	}
-	return nil
 }
 
 func (d *daemon) has(apiVersion string) bool {

@@ -50,6 +50,8 @@ func serveFake(t *testing.T, socket, oldest, newest string) *fakeDaemon {
 		DefaultRuntime:  "runc",
 		Runtimes:        map[string]system.RuntimeWithStatus{"runc": {Runtime: system.Runtime{Path: "runc"}}},
 		SecurityOptions: []string{"name=seccomp,profile=builtin"},
+		// Told of none, the backend would look for the machine's own.
+		Containerd: &system.ContainerdInfo{Address: socket + ".absent"},
 	}}
 	fake.HandleFunc("/info", func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, fake.info) })
 	fake.server = &http.Server{ReadHeaderTimeout: patience, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

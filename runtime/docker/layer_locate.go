@@ -8,44 +8,20 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/containerd/containerd/api/services/introspection/v1"
 	"github.com/containerd/containerd/api/services/snapshots/v1"
 	"github.com/docker/docker/api/types/container"
 	"github.com/moby/sys/mountinfo"
 	"github.com/sirupsen/logrus"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/metadata"
+
+	"github.com/criserver/criserver/internal/proctree"
 )
 
-const (
-	snapshotterPlugin  = "io.containerd.snapshotter.v1"
-	snapshotterTimeout = 2 * time.Second
-)
-
-// snapshotter reads from Docker's containerd where layers are, which the Engine API does not say.
-type snapshotter struct {
-	conn            *grpc.ClientConn
-	name, namespace string
-}
+const snapshotterPlugin = "io.containerd.snapshotter.v1"
 
 func (d *daemon) usesContainerdStore() bool {
 	return slices.Contains(d.info.DriverStatus, [2]string{"driver-type", snapshotterPlugin})
-}
-
-func newSnapshotter(d *daemon) (*snapshotter, error) {
-	containerd := d.info.Containerd
-	if !d.usesContainerdStore() || containerd == nil || containerd.Address == "" {
-		return nil, nil
-	}
-	address := "unix://" + strings.TrimPrefix(containerd.Address, "unix://")
-	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	if err != nil {
-		return nil, fmt.Errorf("the daemon's containerd address %q: %w", containerd.Address, err)
-	}
-	return &snapshotter{conn: conn, name: d.info.Driver, namespace: containerd.Namespaces.Containers}, nil
 }
 
 // imageDir returns a directory on the filesystem that holds images and writable layers.
@@ -54,7 +30,7 @@ func (d *daemon) imageDir(ctx context.Context) string {
 	if d.usesContainerdStore() {
 		plugin := snapshotterPlugin + "." + d.info.Driver
 		candidates = []string{
-			d.snapshotter.root(ctx),
+			d.underlay.snapshotterRoot(ctx, d.info.Driver),
 			filepath.Join(d.info.DockerRootDir, "containerd", "daemon", plugin),
 			filepath.Join("/var/lib/containerd", plugin),
 		}
@@ -67,14 +43,14 @@ func (d *daemon) imageDir(ctx context.Context) string {
 	return d.info.DockerRootDir
 }
 
-func (s *snapshotter) root(ctx context.Context) string {
-	if s == nil {
+func (u *underlay) snapshotterRoot(ctx context.Context, snapshotter string) string {
+	if u == nil {
 		return ""
 	}
-	ctx, cancel := context.WithTimeout(ctx, snapshotterTimeout)
+	ctx, cancel := u.request(ctx)
 	defer cancel()
-	filter := fmt.Sprintf("type==%q,id==%q", snapshotterPlugin, s.name)
-	answer, err := introspection.NewIntrospectionClient(s.conn).Plugins(ctx, &introspection.PluginsRequest{Filters: []string{filter}})
+	filter := fmt.Sprintf("type==%q,id==%q", snapshotterPlugin, snapshotter)
+	answer, err := introspection.NewIntrospectionClient(u.conn).Plugins(ctx, &introspection.PluginsRequest{Filters: []string{filter}})
 	if err != nil || len(answer.GetPlugins()) == 0 {
 		logrus.WithError(err).Warn("Docker's containerd did not say where it keeps images; assuming its usual directory")
 		return ""
@@ -87,16 +63,19 @@ func (d *daemon) layerDir(ctx context.Context, inspected *container.InspectRespo
 	if dir := inspected.GraphDriver.Data["UpperDir"]; dir != "" || !d.usesContainerdStore() {
 		return dir
 	}
-	if d.snapshotter != nil {
-		return d.snapshotter.upperDir(ctx, inspected.ID)
+	if dir := d.underlay.upperDir(ctx, d.info.Driver, inspected.ID); dir != "" {
+		return dir
 	}
 	return mountedUpperDir(inspected.State.Pid, inspected.ID)
 }
 
-func (s *snapshotter) upperDir(ctx context.Context, id string) string {
-	ctx, cancel := context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", s.namespace), snapshotterTimeout)
+func (u *underlay) upperDir(ctx context.Context, snapshotter, id string) string {
+	if u == nil {
+		return ""
+	}
+	ctx, cancel := u.request(ctx)
 	defer cancel()
-	answer, err := snapshots.NewSnapshotsClient(s.conn).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: s.name, Key: id})
+	answer, err := snapshots.NewSnapshotsClient(u.conn).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: snapshotter, Key: id})
 	if err != nil || len(answer.GetMounts()) == 0 {
 		logrus.WithError(err).WithField("container", id).Debug("Docker's containerd did not say where the writable layer is")
 		return ""
@@ -112,7 +91,7 @@ func mountedUpperDir(pid int, id string) string {
 	}
 	defer file.Close()
 	mounts, err := mountinfo.GetMountsFromReader(file, mountinfo.SingleEntryFilter("/"))
-	if err != nil || len(mounts) == 0 || !inContainer(pid, id) {
+	if err != nil || len(mounts) == 0 || !proctree.InContainer(pid, id) {
 		return ""
 	}
 	return upperDirOption(strings.Split(mounts[0].VFSOptions, ","))

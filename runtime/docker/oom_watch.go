@@ -36,7 +36,7 @@ type oomWatch struct {
 // watch is called before the start.
 func (l *oomLedger) watch(r record, id string) *oomWatch {
 	group := r.cgroupPath(id)
-	if group == "" {
+	if group == "" || r.Pause {
 		return nil
 	}
 	if cgroup.Unified() {
@@ -75,13 +75,6 @@ func (w *oomWatch) settle(unexplainedKill bool) bool {
 }
 
 func (w *oomWatch) stop() { w.settle(false) }
-
-// removeUnusedCgroup removes the cgroup that watch made, if runc never took it over.
-func removeUnusedCgroup(r record, id string) {
-	if group := r.cgroupPath(id); group != "" && !r.Systemd && !cgroup.Unified() {
-		_ = unix.Rmdir(cgroup.At(group).Dir("memory"))
-	}
-}
 
 // oomAlarm is a cgroup v1 notification. The kernel signals it for each OOM, and once more when the cgroup is removed.
 type oomAlarm struct {

@@ -16,6 +16,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // detachKeys replaces Docker's Ctrl-P Ctrl-Q, which cannot be turned off and would hold back each Ctrl-P.
@@ -130,10 +131,10 @@ func (s *session) followSize(ctx context.Context) {
 func (s *session) watchExit(ctx context.Context) {
 	pid, err := s.pid(ctx)
 	if err == nil && pid != 0 {
-		var running *process
-		if running, err = openProcess(pid, s.containerID); err == nil {
-			defer running.close()
-			running.wait(ctx)
+		var running *proctree.Handle
+		if running, err = proctree.Open(pid, s.containerID); err == nil {
+			defer running.Close()
+			running.Wait(ctx)
 		}
 	}
 	if err == nil || errors.Is(err, os.ErrProcessDone) {

@@ -265,11 +265,11 @@ func (m *podModel) compareLease() error {
 	return nil
 }
 
-// exitAtRisk returns a function that tells whether an exit since now may be unknown. A dockerd that is killed
-// as it handles an exit loses the code. containerd loses it only if the server is down as well.
+// exitAtRisk returns a function that tells whether an exit since now may be unknown. Either of the server and
+// the daemon alone keeps it.
 func (c *chaos) exitAtRisk() func() bool {
 	daemonDied, serverDied := disturbedSince(&c.daemonEpoch), disturbedSince(&c.serverEpoch)
-	return func() bool { return daemonDied() && (testbed.IsDocker() || serverDied()) }
+	return func() bool { return daemonDied() && serverDied() }
 }
 
 // isLostExit knows what a daemon reports for an exit that it has lost. Docker 20.10 may say 0.

@@ -1,24 +1,23 @@
-package docker
+package proctree
 
 import (
 	"bytes"
 	"context"
 	"errors"
 	"os"
-	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-// process is a pidfd of a container's process, which no reuse of its PID can redirect.
-type process struct {
+// Handle is a pidfd of a container's process, which no reuse of its PID can redirect.
+type Handle struct {
 	file *os.File
 	raw  syscall.RawConn
 }
 
-// openProcess returns os.ErrProcessDone unless pid is a process of this container.
-func openProcess(pid int, containerID string) (*process, error) {
+// Open returns os.ErrProcessDone unless pid is a process of this container.
+func Open(pid int, containerID string) (*Handle, error) {
 	fd, err := unix.PidfdOpen(pid, 0)
 	if errors.Is(err, unix.ESRCH) {
 		return nil, os.ErrProcessDone
@@ -28,34 +27,36 @@ func openProcess(pid int, containerID string) (*process, error) {
 	}
 	// A descriptor that does not block is waited for by Go's poller, not by a thread.
 	err = unix.SetNonblock(fd, true)
-	p := &process{file: os.NewFile(uintptr(fd), "pidfd")}
+	p := &Handle{file: os.NewFile(uintptr(fd), "pidfd")}
 	if err == nil {
 		p.raw, err = p.file.SyscallConn()
 	}
-	if err == nil && !inContainer(pid, containerID) {
+	if err == nil && !InContainer(pid, containerID) {
 		err = os.ErrProcessDone
 	}
 	if err != nil {
-		p.close()
+		p.Close()
 		return nil, err
 	}
 	return p, nil
 }
 
-func inContainer(pid int, containerID string) bool {
-	cgroups, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/cgroup")
+// InContainer reports whether the process is in a cgroup of this container.
+func InContainer(pid int, containerID string) bool {
+	cgroups, err := os.ReadFile(procFile(pid, "cgroup"))
 	return err == nil && containerID != "" && bytes.Contains(cgroups, []byte(containerID))
 }
 
-func (p *process) signal(signal syscall.Signal) error {
+// Signal signals this process alone.
+func (p *Handle) Signal(signal syscall.Signal) error {
 	var sent error
 	err := p.raw.Control(func(fd uintptr) { sent = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
 	return errors.Join(err, sent)
 }
 
-// wait reports whether the process ended before ctx did.
-func (p *process) wait(ctx context.Context) bool {
-	defer context.AfterFunc(ctx, p.close)()
+// Wait reports whether the process ended before ctx did.
+func (p *Handle) Wait(ctx context.Context) bool {
+	defer context.AfterFunc(ctx, p.Close)()
 	return p.raw.Read(func(fd uintptr) bool {
 		for {
 			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
@@ -66,4 +67,5 @@ func (p *process) wait(ctx context.Context) bool {
 	}) == nil
 }
 
-func (p *process) close() { _ = p.file.Close() }
+// Close releases the descriptor.
+func (p *Handle) Close() { _ = p.file.Close() }

@@ -1,0 +1,110 @@
+package docker
+
+import (
+	"context"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/api/services/containers/v1"
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	usualNamespace  = "moby"
+	underlayTimeout = 2 * time.Second
+	underlayRetry   = 250 * time.Millisecond
+)
+
+// underlay is the containerd under Docker. It knows what the Engine API does not say, and what a
+// killed dockerd forgets. Pods work without it, and its methods accept nil.
+type underlay struct {
+	underlayAddress
+	conn *grpc.ClientConn
+	stop context.CancelFunc
+}
+
+type underlayAddress struct{ socket, namespace string }
+
+// findUnderlay looks where dockerd does if the daemon is too old to say. A wrong guess does no harm,
+// since everything goes by the IDs of our own containers.
+func (d *daemon) findUnderlay() (underlayAddress, bool) {
+	if told := d.info.Containerd; told != nil && told.Address != "" {
+		return underlayAddress{strings.TrimPrefix(told.Address, "unix://"), told.Namespaces.Containers}, true
+	}
+	for _, socket := range []string{"/run/docker/containerd/containerd.sock", "/run/containerd/containerd.sock"} {
+		if _, err := os.Stat(socket); err == nil {
+			return underlayAddress{socket, usualNamespace}, true
+		}
+	}
+	return underlayAddress{}, false
+}
+
+// joinUnderlay keeps the connection that there is, if it can: events are not replayed.
+func (b *Backend) joinUnderlay(d *daemon) *underlay {
+	address, found := d.findUnderlay()
+	if !found {
+		return nil
+	}
+	if u := b.underlay.Load(); u != nil && u.underlayAddress == address {
+		return u
+	}
+	conn, err := grpc.NewClient("unix://"+address.socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: underlayRetry, Multiplier: 1, MaxDelay: underlayRetry},
+			MinConnectTimeout: time.Minute,
+		}))
+	if err != nil {
+		logrus.WithError(err).Warnf("Cannot use Docker's containerd at %s", address.socket)
+		return nil
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	u := &underlay{underlayAddress: address, conn: conn, stop: stop}
+	go u.followTasks(ctx, &b.containers)
+	_ = b.underlay.Swap(u).close()
+	return u
+}
+
+func (u *underlay) close() error {
+	if u == nil {
+		return nil
+	}
+	u.stop()
+	return u.conn.Close()
+}
+
+func (u *underlay) request(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), underlayTimeout)
+}
+
+// reap removes the task and the record of a container that Docker has removed. They outlive it if
+// dockerd was killed as it started the container, or as it handled the exit.
+func (u *underlay) reap(ctx context.Context, id string) {
+	if u == nil {
+		return
+	}
+	ctx, cancel := u.request(ctx)
+	defer cancel()
+	records, processes := containers.NewContainersClient(u.conn), tasks.NewTasksClient(u.conn)
+	if _, err := records.Get(ctx, &containers.GetContainerRequest{ID: id}); err != nil {
+		return
+	}
+	if _, err := processes.Kill(ctx, &tasks.KillRequest{ContainerID: id, Signal: uint32(unix.SIGKILL), All: true}); err == nil {
+		_, _ = processes.Wait(ctx, &tasks.WaitRequest{ContainerID: id})
+	}
+	_, err := processes.Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	if err == nil || status.Code(err) == codes.NotFound {
+		_, err = records.Delete(ctx, &containers.DeleteContainerRequest{ID: id})
+	}
+	if err != nil && status.Code(err) != codes.NotFound {
+		logrus.WithError(err).WithField("container", id).Warn("Docker has left a removed container in its containerd")
+	}
+}

@@ -1,0 +1,74 @@
+package docker
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	taskevents "github.com/containerd/containerd/api/events"
+	"github.com/containerd/containerd/api/services/events/v1"
+	"github.com/containerd/containerd/api/types"
+	"github.com/sirupsen/logrus"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+)
+
+const (
+	topicCreate = "/tasks/create"
+	topicExit   = "/tasks/exit"
+)
+
+// followTasks hears what dockerd hears of our containers' processes, also while dockerd is away.
+func (u *underlay) followTasks(ctx context.Context, ours *containerCache) {
+	for ctx.Err() == nil {
+		err := u.subscribe(ctx, ours)
+		logrus.WithError(err).Debug("Lost the events of Docker's containerd")
+		select {
+		case <-ctx.Done():
+		case <-time.After(underlayRetry):
+		}
+	}
+}
+
+func (u *underlay) subscribe(ctx context.Context, ours *containerCache) error {
+	var request events.SubscribeRequest
+	for _, topic := range []string{topicCreate, topicExit} {
+		request.Filters = append(request.Filters, fmt.Sprintf("namespace==%q,topic==%q", u.namespace, topic))
+	}
+	stream, err := events.NewEventsClient(u.conn).Subscribe(ctx, &request, grpc.WaitForReady(true))
+	if err != nil {
+		return err
+	}
+	for {
+		envelope, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		ours.hear(envelope)
+	}
+}
+
+func (c *containerCache) hear(envelope *types.Envelope) {
+	payload := envelope.GetEvent().GetValue()
+	switch envelope.GetTopic() {
+	case topicCreate:
+		var created taskevents.TaskCreate
+		if proto.Unmarshal(payload, &created) != nil || created.GetPid() == 0 {
+			return
+		}
+		if known := c.peek(created.GetContainerID()); known != nil {
+			if made := known.made.Swap(nil); made != nil {
+				(*made)(int(created.GetPid()))
+			}
+		}
+	case topicExit:
+		var exit taskevents.TaskExit
+		// An exec has an ID of its own.
+		if proto.Unmarshal(payload, &exit) != nil || exit.GetID() != exit.GetContainerID() {
+			return
+		}
+		if known := c.peek(exit.GetContainerID()); known != nil {
+			known.witness(witnessedExit{Code: int32(exit.GetExitStatus()), At: exit.GetExitedAt().AsTime()})
+		}
+	}
+}
