@@ -60,7 +60,7 @@ func New() *Metrics {
 		reconnects:  counter("daemon_reconnects_total", "Connections to the daemon after the first."),
 		oomKills:    counter("oom_kills_total", "Containers that ended for lack of memory."),
 		logsWritten: counter("log_written_bytes_total", "Bytes written to container logs."),
-		logsLost:    counter("log_lost_bytes_total", "Spooled bytes known to have been overwritten or damaged before they were read."),
+		logsLost:    counter("log_lost_bytes_total", "Spooled bytes known to have been overwritten, dropped or damaged before they were read."),
 	}
 }
 

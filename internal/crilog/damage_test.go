@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -64,6 +65,54 @@ func TestAnotherContainersLogIsAppendedTo(t *testing.T) {
 		require.NoError(t, r.follow().Finish(t.Context()))
 		assert.Equal(t, "same\nsame\n", r.logged()[stdout])
 	})
+}
+
+func TestDeletedSpoolFileRepeatsNothing(t *testing.T) {
+	r := newRig(t, "json")
+	run := r.transcoder()
+	defer run.close()
+	r.print(stdout, numbered(0, 10))
+	r.rotateSpool()
+	require.NoError(t, os.Chtimes(r.source.JSONFile+".1", time.Time{}, time.Now().Add(-time.Minute)))
+	r.print(stdout, numbered(10, 20))
+	r.drain(run, false)
+
+	require.NoError(t, os.Remove(r.source.JSONFile))
+	r.drain(run, false)
+	r.print(stdout, numbered(20, 30))
+	r.drain(run, true)
+	r.requireExact()
+}
+
+func TestFloodIsBoundedAndCounted(t *testing.T) {
+	const lead = 64 << 10
+	r := newRig(t, "plain")
+	start := func() *transcoder {
+		run := r.transcoder()
+		run.spool.(*plainSpool).maxLead = lead
+		return run
+	}
+	r.print(stdout, numbered(0, 50_000))
+	run := start()
+	r.print(stdout, numbered(50_000, 51_000))
+	r.drain(run, false)
+	r.requireExact() // What was spooled in our absence is kept, however much.
+
+	r.print(stdout, numbered(51_000, 100_000))
+	for range 2 {
+		_, err := run.step(false)
+		require.NoError(t, err)
+	}
+	run.close() // A crash, with the gap behind it.
+	run = start()
+	defer run.close()
+	r.drain(run, true)
+
+	rest, found := strings.CutPrefix(r.logged()[stdout], numbered(0, 51_000))
+	require.True(t, found)
+	assert.Equal(t, numbered(100_000-strings.Count(rest, "\n"), 100_000), rest)
+	assert.InDelta(t, lead/2, len(rest), 16)
+	assert.EqualValues(t, len(numbered(51_000, 100_000))-len(rest), r.lost.Load())
 }
 
 func TestEmptiedSpoolAndLog(t *testing.T) {

@@ -84,6 +84,15 @@ func (f spoolFile) stat() unix.Statx_t {
 
 func (f spoolFile) size() int64 { return int64(f.stat().Size) }
 
+// countOlder counts the files that were last written before this one was.
+func (files spoolFiles) countOlder(file *os.File) (count int) {
+	written := nanos(spoolFile{file: file}.stat().Mtime)
+	for count < len(files) && nanos(files[count].stat().Mtime) < written {
+		count++
+	}
+	return count
+}
+
 // lostSince estimates what Docker deleted after the file that we were reading. The rotation that
 // deleted that one created a file, and each one created since then cost us a whole file.
 func (files spoolFiles) lostSince(deleted *os.File) int64 {

@@ -19,7 +19,7 @@ func (s Source) open() spool {
 	if s.JSONFile != "" {
 		return &jsonSpool{path: s.JSONFile}
 	}
-	return &plainSpool{streams: [2]plainStream{{path: s.Stdout}, {path: s.Stderr}}}
+	return &plainSpool{streams: [2]plainStream{{path: s.Stdout}, {path: s.Stderr}}, maxLead: maxLead}
 }
 
 // paths lists the files whose change means new output.

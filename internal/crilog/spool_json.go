@@ -103,15 +103,18 @@ func (s *jsonSpool) next(at *position, b *batch) (bool, error) {
 	}
 	defer func() { files.closeExcept(s.file) }()
 	i := files.index(at.File) + 1
+	deleted := s.file != nil && i == 0
+	if deleted {
+		// If it was an operator who deleted it, the files before it are still there.
+		i = files.countOlder(s.file)
+	}
 	if i == len(files) {
 		return false, nil
 	}
-	if s.file != nil {
-		if i == 0 {
-			b.lost += files.lostSince(s.file)
-		}
-		s.close()
+	if deleted {
+		b.lost += files.lostSince(s.file)
 	}
+	s.close()
 	s.file, s.sealed = files[i].file, false
 	at.File, at.Offset = files[i].id, 0
 	return true, nil

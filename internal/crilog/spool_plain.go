@@ -17,13 +17,22 @@ import (
 // a trimmed file always begins with a hole.
 const trimSize = 128 << 10
 
+// maxLead is how far a stream may outrun its log while we follow it. Nothing slows a container that
+// writes to a file, and kubelet does not count this one, so a flood would otherwise fill the node's disk.
+const maxLead = 512 << 20
+
 // plainSpool is a file of raw output for each stream.
-type plainSpool struct{ streams [2]plainStream }
+type plainSpool struct {
+	streams [2]plainStream
+	maxLead int64
+}
 
 type plainStream struct {
 	path    string
 	file    *os.File
 	trimmed int64
+	// inherited is what is left of the backlog from our downtime, which is no lead.
+	inherited int64
 }
 
 // stat opens the file if need be. One that does not exist yet is empty.
@@ -54,6 +63,7 @@ func (s *plainSpool) resume(at *position, _ []byte) (int64, error) {
 				return 0, err
 			}
 		}
+		stream.inherited = stat.Size - at.Streams[i]
 	}
 	return 0, nil
 }
@@ -84,6 +94,12 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 			return false, err
 		}
 	}
+	if !final {
+		// The batch then holds no record, so that the cursor is saved before the next.
+		if err := s.shed(at, b, stats); err != nil || b.lost > 0 {
+			return true, err
+		}
+	}
 	// Two files do not record how their lines were interleaved, only which was written last.
 	order := [2]int{stdout, stderr}
 	if stats[stderr].Mtim.Nano() < stats[stdout].Mtim.Nano() {
@@ -107,9 +123,29 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 		atEnd := at.Streams[i]+int64(n) == size
 		used, full := b.cutLines(b.in[:n], timestamp, i, final && atEnd)
 		at.Streams[i] += int64(used)
+		stream.inherited = min(stream.inherited, size-at.Streams[i])
 		more = more || full || !atEnd
 	}
 	return more, nil
+}
+
+// shed passes over the oldest lines of a stream that is too far ahead, and counts them as lost.
+func (s *plainSpool) shed(at *position, b *batch, stats [2]unix.Stat_t) error {
+	for i := range s.streams {
+		stream := &s.streams[i]
+		if stats[i].Size-at.Streams[i] <= stream.inherited+s.maxLead {
+			continue
+		}
+		to := stats[i].Size - stream.inherited - s.maxLead/2
+		n, err := stream.file.ReadAt(b.in[:maxPiece], to)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return err
+		}
+		to += int64(bytes.IndexByte(b.in[:n], '\n') + 1)
+		b.lost += to - at.Streams[i]
+		at.Streams[i] = to
+	}
+	return nil
 }
 
 // cutLines appends a record for each line or whole piece of raw, and for the rest if that is the

@@ -123,8 +123,8 @@ func (t *transcoder) step(final bool) (bool, error) {
 		}
 	}
 	t.countLost(b.lost)
-	t.unsaved += len(b.out) + int(min(b.lost, 1))
-	if t.unsaved >= saveSize || t.at.File != before.File || t.at.precedes(before) {
+	t.unsaved += len(b.out)
+	if t.unsaved >= saveSize || b.lost > 0 || t.at.File != before.File || t.at.precedes(before) {
 		t.save()
 	}
 	return more, nil
@@ -142,7 +142,7 @@ func (t *transcoder) countLost(lost int64) {
 	t.counters.Lost(int(lost))
 	if time.Since(t.warnedOfLossAt) > time.Minute {
 		t.warnedOfLossAt = time.Now()
-		logrus.WithField("log", t.name.String()).Warnf("About %d bytes of spooled output were overwritten or damaged before they were read", lost)
+		logrus.WithField("log", t.name.String()).Warnf("About %d bytes of spooled output were overwritten, dropped or damaged before they were read", lost)
 	}
 }
 
