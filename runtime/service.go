@@ -58,7 +58,9 @@ type Options struct {
 	AllowOtherCRI bool
 	// NRISocket switches NRI on.
 	NRISocket string
-	Version   string
+	// CDISpecDirs describe the devices that NRI plugins add.
+	CDISpecDirs []string
+	Version     string
 }
 
 // Service implements CRI's RuntimeService.
@@ -113,7 +115,7 @@ func New(options Options) (*Service, error) {
 		if !s.traits.JoinsByPath {
 			return nil, errclass.Unsupported.Errorf("--nri-socket needs --backend containerd: %s does not let us edit a container's OCI spec", s.traits.Name)
 		}
-		s.plugins = nri.New(options.NRISocket, options.Version, nriHost{s})
+		s.plugins = nri.New(options.NRISocket, options.Version, options.CDISpecDirs, nriHost{s})
 	}
 	if err := s.load(); err != nil {
 		return nil, err

@@ -146,6 +146,7 @@ func (s *server) assemble(ctx context.Context) error {
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,
 		AllowOtherCRI:          settings.AllowOtherCRIPods,
 		NRISocket:              settings.NRISocket,
+		CDISpecDirs:            settings.CDISpecDirs,
 		Version:                buildVersion(),
 	})
 	if err != nil || len(settings.PodCIDRs) == 0 {

@@ -14,8 +14,8 @@ import (
 	"github.com/opencontainers/runtime-tools/generate"
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
-	"tags.cncf.io/container-device-interface/pkg/cdi"
 
+	"github.com/criserver/criserver/internal/ocispec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -74,7 +74,7 @@ func (p *Plugins) Creating(ctx context.Context, pod *statev1.Pod, record *statev
 		if len(response.GetEvict()) > 0 {
 			return errors.New("it asks to evict containers, which only kubelet may do")
 		}
-		if err := adjust(spec, response.GetAdjust()); err != nil {
+		if err := p.adjust(spec, response.GetAdjust()); err != nil {
 			return fmt.Errorf("its adjustment cannot be applied: %w", err)
 		}
 		record.Resources = resourcesOfSpec(spec, record.GetResources())
@@ -86,7 +86,7 @@ func (p *Plugins) Creating(ctx context.Context, pod *statev1.Pod, record *statev
 	return others, err
 }
 
-func adjust(spec *specs.Spec, adjustment *api.ContainerAdjustment) error {
+func (p *Plugins) adjust(spec *specs.Spec, adjustment *api.ContainerAdjustment) error {
 	editor := generate.NewFromSpec(spec)
 	return nrigenerate.SpecGenerator(&editor,
 		nrigenerate.WithBlockIOResolver(func(class string) (*specs.LinuxBlockIO, error) {
@@ -94,8 +94,7 @@ func adjust(spec *specs.Spec, adjustment *api.ContainerAdjustment) error {
 		}),
 		nrigenerate.WithRdtResolver(func(class string) (*specs.LinuxIntelRdt, error) { return &specs.LinuxIntelRdt{ClosID: class}, nil }),
 		nrigenerate.WithCDIDeviceInjector(func(spec *specs.Spec, devices []string) error {
-			_, err := cdi.InjectDevices(spec, devices...)
-			return err
+			return ocispec.InjectCDIDevices(spec, devices, p.cdiSpecDirs)
 		}),
 	).Adjust(adjustment)
 }

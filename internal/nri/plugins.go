@@ -36,13 +36,14 @@ type Update struct {
 // Plugins are the connected plugins. A nil *Plugins has none, and every hook does nothing.
 type Plugins struct {
 	socket, version string
+	cdiSpecDirs     []string
 	host            Host
 	started         atomic.Pointer[adaptation.Adaptation]
 }
 
 // New returns plugins that can connect once Start is called.
-func New(socket, version string, host Host) *Plugins {
-	return &Plugins{socket: socket, version: version, host: host}
+func New(socket, version string, cdiSpecDirs []string, host Host) *Plugins {
+	return &Plugins{socket: socket, version: version, cdiSpecDirs: cdiSpecDirs, host: host}
 }
 
 // Start launches the installed plugins and listens for others, unless it has done so already.

@@ -32,8 +32,6 @@ func addDevices(ctx context.Context, spec *specs.Spec, devices []*runtimeapi.Dev
 	return nil
 }
 
-// injectCDI reads the CDI specs anew for each container that wants a device. Few do, so that costs
-// less than watching the directories, and it never sees a stale spec.
 func injectCDI(spec *specs.Spec, config *runtimeapi.ContainerConfig, dirs []string) error {
 	_, annotated, err := cdi.ParseAnnotations(config.GetAnnotations())
 	if err != nil {
@@ -48,6 +46,12 @@ func injectCDI(spec *specs.Spec, config *runtimeapi.ContainerConfig, dirs []stri
 			names = append(names, name)
 		}
 	}
+	return InjectCDIDevices(spec, names, dirs)
+}
+
+// InjectCDIDevices reads the CDI specs anew for each container that wants a device. Few do, so that
+// costs less than watching the directories, and it never sees a stale spec.
+func InjectCDIDevices(spec *specs.Spec, names, dirs []string) error {
 	if len(names) == 0 {
 		return nil
 	}

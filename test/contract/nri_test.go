@@ -34,6 +34,7 @@ func (p *nriPlugin) CreateContainer(_ context.Context, _ *api.PodSandbox, c *api
 	adjust.AddEnv("FROM_PLUGIN", c.GetName())
 	adjust.AddMount(&api.Mount{Source: p.volume, Destination: "/from-plugin", Type: "bind", Options: []string{"rbind", "ro"}})
 	adjust.SetLinuxCPUShares(512)
+	adjust.AddCDIDevice(&api.CDIDevice{Name: "nri.example/card=only"})
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -65,13 +66,16 @@ func TestNRIPluginsAdjustAndUpdateContainers(t *testing.T) {
 		assert.Contains(t, refused.Stderr, "nri-socket")
 		return
 	}
-	server := n.NewServer("--nri-socket", socket)
+	cdiSpecs := directoryWith(t, map[string]string{
+		"card.json": `{"cdiVersion": "0.7.0", "kind": "nri.example/card", "devices": [{"name": "only", "containerEdits": {"env": ["CARD=only"]}}]}`,
+	})
+	server := n.NewServer("--nri-socket", socket, "--cdi-spec-dirs", cdiSpecs)
 	plugin, _ := nriConnect(t, socket)
 	shares := func(c *testbed.Container) int64 { return c.Status().GetResources().GetLinux().GetCpuShares() }
 
 	pod := server.RunPod()
 	first := pod.Start(func(c *runtimeapi.ContainerConfig) { c.Metadata.Name = "first" })
-	assert.Equal(t, "first\n", first.Sh("test -d /from-plugin && echo $FROM_PLUGIN"))
+	assert.Equal(t, "first only\n", first.Sh("test -d /from-plugin && echo $FROM_PLUGIN $CARD"))
 	assert.EqualValues(t, 512, shares(first))
 
 	second := pod.Start()
