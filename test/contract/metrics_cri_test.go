@@ -16,8 +16,9 @@ func TestMetricsOverCRIMatchTheirDescriptors(t *testing.T) {
 	t.Parallel()
 	n := testbed.Use(t)
 	pod := n.RunPod()
-	c := pod.Start(testbed.Shell(statsSink), statsLimits(50_000, 256*statsMiB, 256*statsMiB))
-	c.Sh("dd if=/dev/zero of=/file bs=1M count=1 conv=fsync")
+	c := pod.Start(testbed.Shell(statsSink), statsLimits(50_000, 256*statsMiB, 256*statsMiB), testbed.Mount(t.TempDir(), "/volume"))
+	// A sync of the writable layer need not reach the disk.
+	c.Sh("dd if=/dev/zero of=/volume/file bs=1M count=1 conv=fsync")
 	statsSendMiB(t, pod)
 
 	described, err := n.Runtime.ListMetricDescriptors(t.Context(), &runtimeapi.ListMetricDescriptorsRequest{})

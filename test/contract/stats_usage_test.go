@@ -19,7 +19,8 @@ import (
 const statsMiB = 1 << 20
 
 // statsHold64MiB is a script that fills 64 MiB and keeps it: dd blocks on the pipe with its buffer full.
-const statsHold64MiB = "dd if=/dev/zero bs=64M count=1 | sleep 86400"
+// Zeros would not do, since Linux 6.12 drops them from huge pages when memory is short.
+const statsHold64MiB = "dd if=/dev/urandom bs=64M count=1 iflag=fullblock | sleep 86400"
 
 func statsOf(t testing.TB, client *testbed.Client, c *testbed.Container) *runtimeapi.ContainerStats {
 	t.Helper()
