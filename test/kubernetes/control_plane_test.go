@@ -10,6 +10,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -63,6 +64,8 @@ oomScoreAdj: 0
 // controlPlane is etcd and an API server. Pods name their node, so it needs no scheduler and no controllers.
 type controlPlane struct {
 	dir, token string
+	// client keeps its connections: a handshake for each poll would take all of an emulated CPU.
+	client http.Client
 }
 
 func (p *controlPlane) file(name string) string { return filepath.Join(p.dir, name) }
@@ -70,6 +73,7 @@ func (p *controlPlane) file(name string) string { return filepath.Join(p.dir, na
 func startControlPlane(t *testing.T) *controlPlane {
 	n := testbed.Use(t)
 	p := &controlPlane{dir: t.TempDir(), token: rand.Text()}
+	p.client = http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{DialTLSContext: p.dialAPIServer, MaxIdleConnsPerHost: 16}}
 
 	// kubelet and the API server both refuse a loopback address.
 	n.MustRun("ip", "link", "add", "node0", "up", "type", "bridge")
@@ -98,6 +102,8 @@ func startControlPlane(t *testing.T) *controlPlane {
 		"--service-account-issuer=https://testbed", "--service-account-key-file="+p.file("accounts.key"),
 		"--service-account-signing-key-file="+p.file("accounts.key"), "--disable-admission-plugins=ServiceAccount",
 		"--kubelet-preferred-address-types=InternalIP", "--feature-gates=ImageVolume=true")
+	// The API server waits for open connections as it stops.
+	t.Cleanup(p.client.CloseIdleConnections)
 	return p
 }
 
@@ -136,26 +142,30 @@ func (p *controlPlane) answers(url string) func(context.Context) error {
 	}
 }
 
+// dialAPIServer trusts the certificate that the API server makes as it starts.
+func (p *controlPlane) dialAPIServer(ctx context.Context, network, address string) (net.Conn, error) {
+	certificate, err := os.ReadFile(p.file("apiserver.crt"))
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(certificate)
+	return (&tls.Dialer{Config: &tls.Config{RootCAs: roots}}).DialContext(ctx, network, address)
+}
+
 // fetch reads a URL of the node. Polling through kubectl would take most of a core.
 func (p *controlPlane) fetch(ctx context.Context, url string) ([]byte, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, http.NoBody)
 	if err != nil {
 		return nil, err
 	}
-	roots := x509.NewCertPool()
 	if strings.HasPrefix(url, apiServer) {
-		certificate, err := os.ReadFile(p.file("apiserver.crt"))
-		if err != nil {
-			return nil, err
-		}
-		roots.AppendCertsFromPEM(certificate)
 		request.Header.Set("Authorization", "Bearer "+p.token)
+	} else {
+		// A pod's address or host port is to be reached anew.
+		request.Close = true
 	}
-	client := http.Client{
-		Timeout:   30 * time.Second,
-		Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots}},
-	}
-	response, err := client.Do(request)
+	response, err := p.client.Do(request)
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@
 package kubernetes
 
 import (
+	"runtime"
 	"sync"
 	"testing"
 
@@ -58,7 +59,10 @@ func TestKubernetes(t *testing.T) {
 
 // runSideBySide does without t.Parallel, which runs only one test for each core: these mostly wait for kubelet.
 func (p *controlPlane) runSideBySide(t *testing.T, all scenarios) {
-	const atOnce = 8
+	atOnce := 8
+	if runtime.NumCPU() == 1 {
+		atOnce = 2 // as in an emulated guest, where nothing waits for long
+	}
 	slots := make(chan struct{}, atOnce)
 	var running sync.WaitGroup
 	for name, scenario := range all {
