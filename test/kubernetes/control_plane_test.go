@@ -50,7 +50,7 @@ volumePluginDir: /var/lib/kubelet/volume-plugins
 containerLogMaxSize: 64Ki
 containerLogMaxFiles: 100
 containerLogMonitorInterval: 3s
-nodeStatusUpdateFrequency: 2s
+nodeStatusUpdateFrequency: %s
 syncFrequency: 5s
 registryPullQPS: 0
 # The rest suits a node that shares its disk, swap and kernel with a development machine.
@@ -87,7 +87,7 @@ func startControlPlane(t *testing.T) *controlPlane {
 		"accounts.key": string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})),
 		"tokens":       p.token + ",admin,admin,system:masters\n",
 		"kubeconfig":   fmt.Sprintf(kubeconfig, apiServer, p.file("apiserver.crt"), p.token),
-		"kubelet.yaml": fmt.Sprintf(kubeletConfig, nodeIP),
+		"kubelet.yaml": fmt.Sprintf(kubeletConfig, nodeIP, pace().nodeStatusEvery),
 	} {
 		require.NoError(t, os.WriteFile(p.file(name), []byte(content), 0o600))
 	}

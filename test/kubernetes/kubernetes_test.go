@@ -5,6 +5,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/criserver/criserver/test/testbed"
 )
@@ -12,6 +13,20 @@ import (
 func TestMain(m *testing.M) { testbed.Main(m, testbed.Needs("kubernetes")) }
 
 type scenarios map[string]func(*cluster)
+
+type load struct {
+	scenariosAtOnce int
+	// nodeStatusEvery is also the timeout of kubelet's heartbeats.
+	nodeStatusEvery time.Duration
+}
+
+// pace spares a single CPU, as of an emulated guest, which the control plane alone keeps busy.
+func pace() load {
+	if runtime.NumCPU() == 1 {
+		return load{1, 10 * time.Second}
+	}
+	return load{8, 2 * time.Second}
+}
 
 // TestKubernetes shares one control plane, which is slow to start, among all scenarios.
 func TestKubernetes(t *testing.T) {
@@ -59,11 +74,7 @@ func TestKubernetes(t *testing.T) {
 
 // runSideBySide does without t.Parallel, which runs only one test for each core: these mostly wait for kubelet.
 func (p *controlPlane) runSideBySide(t *testing.T, all scenarios) {
-	atOnce := 8
-	if runtime.NumCPU() == 1 {
-		atOnce = 2 // as in an emulated guest, where nothing waits for long
-	}
-	slots := make(chan struct{}, atOnce)
+	slots := make(chan struct{}, pace().scenariosAtOnce)
 	var running sync.WaitGroup
 	for name, scenario := range all {
 		running.Go(func() {
