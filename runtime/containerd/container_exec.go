@@ -31,6 +31,8 @@ type execution struct {
 	streams   backend.Streams
 	fifos     []string
 	outputs   []*outputPump
+	// ended gets the result of a wait that is sent beside the start.
+	ended chan execResult
 }
 
 type execResult struct {
@@ -94,9 +96,9 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 	for _, output := range e.outputs {
 		go output.run(ctx, abort)
 	}
-	reply, err := e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID()})
-	if err != nil {
-		abort(failure("wait for the command", err))
+	end := <-e.ended
+	if end.err != nil {
+		abort(failure("wait for the command", end.err))
 		e.kill(ctx, pid)
 	}
 	for _, output := range e.outputs {
@@ -105,7 +107,7 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 	for _, output := range e.outputs {
 		<-output.done
 	}
-	return int(reply.GetExitStatus()), context.Cause(ctx)
+	return end.code, context.Cause(ctx)
 }
 
 // start is not cut short by a cancellation, or there could be a process whose PID we never learn.
@@ -123,6 +125,11 @@ func (e *execution) start(ctx context.Context, scratch string) (int, error) {
 		return 0, failure("prepare the command", err)
 	}
 	id, execID := e.request.GetContainerID(), e.request.GetExecID()
+	e.ended = make(chan execResult, 1)
+	go func() {
+		reply, err := e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: id, ExecID: execID})
+		e.ended <- execResult{int(reply.GetExitStatus()), err}
+	}()
 	starting, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(cleanupTimeout, cancel) })()
