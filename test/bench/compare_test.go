@@ -20,6 +20,7 @@ const (
 	sharedPID = runtimeapi.NamespaceMode_POD
 
 	lifecycles   = 20
+	execs        = 40
 	churnPods    = 30
 	churnWorkers = 4
 	// settle lets work that a call put off, such as garbage collection, finish outside the next call's time.
@@ -38,13 +39,20 @@ func BenchmarkLifecycle(b *testing.B) {
 		for range lifecycles / 2 {
 			d.lifecycle(f, sharedPID, sharedStart, sharedTeardown)
 		}
+		d.churn(f)
+	})
+}
+
+// BenchmarkExecSync takes many short turns, because the servers differ by less than the machine drifts in a minute.
+func BenchmarkExecSync(b *testing.B) {
+	compare(b, 12, func(d *driver, f figures) {
 		w := d.prepare(idleScript, ownPID)
 		require.NoError(d.b, d.start(w))
-		for range 2 * lifecycles {
+		time.Sleep(settle)
+		for range execs {
 			f.add(execSync, d.timed(func() error { return d.exec(w, "true") }))
 		}
 		require.NoError(d.b, d.tearDown(w, 0))
-		d.churn(f)
 	})
 }
 
