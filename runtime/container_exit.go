@@ -99,7 +99,7 @@ func (s *Service) check(ctx context.Context, c *container) error {
 		return err
 	case state.Phase != backend.Created:
 		s.apply(ctx, c, state)
-	case v.running() || v.live() && c.pod.view.Load().GetBootId() != s.bootID:
+	case v.running() || v.live() && (state.MayHaveRun || c.pod.view.Load().GetBootId() != s.bootID):
 		s.recordExit(ctx, c, unknownExit(s.traits.Name+" has lost the container's process, as it does when the node restarts"))
 	case v.live():
 		if err := s.backend.Release(ctx, s.ref(c)); err != nil {

@@ -114,6 +114,8 @@ type State struct {
 	ExitCode   int32
 	// OOMKilled is settled in the first Exited state.
 	OOMKilled bool
+	// MayHaveRun marks a Created container that the daemon was asked to start, and has lost.
+	MayHaveRun bool
 	// Message is the daemon's own account of a failure.
 	Message string
 	// LayerDir is the host directory that holds the writable layer.

@@ -60,7 +60,7 @@ func (b *Backend) inspectWithoutTask(ctx context.Context, daemon *connection, c 
 	poll(ctx, time.Second, func() bool { return !c.awaited.Load() })
 	seen := c.snapshot()
 	if seen.exit == nil {
-		return backend.State{Phase: backend.Created}, ctx.Err()
+		return backend.State{Phase: backend.Created, MayHaveRun: seen.launch != nil}, ctx.Err()
 	}
 	c.closeFiles()
 	return seen.exitedState(), nil

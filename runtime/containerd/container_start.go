@@ -84,6 +84,10 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		k.launch, k.oomAlarm, k.rootfs = started, alarm, nil
 	})
 	if _, err := daemon.tasks.Start(ctx, &tasksapi.StartRequest{ContainerID: c.id}); err != nil {
+		if code := daemonCode(err); code == codes.Unavailable || ctx.Err() != nil {
+			// It may be running, and end before the daemon is back.
+			b.await(c)
+		}
 		return backend.State{}, failure("start the container's task", err)
 	}
 	b.await(c)
@@ -117,7 +121,8 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 	for pause := 10 * time.Millisecond; ; pause *= 2 {
 		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
 		reply, err := daemon.tasks.Create(ctx, request)
-		if err == nil || pause > 5*time.Second || !metDepartingTask(err, c.id) && !c.lostBundle(err) {
+		if err == nil || pause > 5*time.Second ||
+			!metDepartingTask(err, c.id) && !c.lostBundle(err) && (!metRuntimeState(err) || !b.clearRuntimeState(ctx, c, p)) {
 			return int(reply.GetPid()), err
 		}
 		select {
@@ -134,6 +139,12 @@ func metDepartingTask(err error, id string) bool {
 	says := func(text string) bool { return strings.Contains(err.Error(), text) }
 	return shimHungUp(err) || says(id+": file exists") ||
 		says("dial unix") && daemonCode(err) != codes.Unavailable
+}
+
+// metRuntimeState recognises the OCI runtime's refusal of an ID, as opposed to the daemon's.
+func metRuntimeState(err error) bool {
+	_, refusal, _ := strings.Cut(err.Error(), "OCI runtime create failed")
+	return strings.Contains(refusal, "exists")
 }
 
 // lostBundle recognises a create whose bundle the daemon removed, in its late undoing of an earlier

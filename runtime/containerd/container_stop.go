@@ -4,7 +4,6 @@ import (
 	"context"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/proctree"
 )
 
@@ -96,6 +94,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	if err := unmountChildren(c.path(imagesDir)); err != nil {
 		return err
 	}
+	b.clearRuntimeState(ctx, c, p)
 	if _, err := daemon.records.Delete(ctx, &containersapi.DeleteContainerRequest{ID: c.id}); unlessAbsent(err) != nil {
 		return failure("delete the container from containerd", err)
 	}
@@ -126,6 +125,10 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	}
 	if err != nil {
 		return failure("ask for the container's task", err)
+	}
+	if reply.GetProcess().GetStatus() == task.Status_CREATED {
+		// Without a task, this note would say that the command may have run.
+		_ = os.Remove(c.path(launchFile))
 	}
 	if err := c.signal(ctx, daemon, p, reply.GetProcess(), unix.SIGKILL); err != nil {
 		return err
@@ -165,13 +168,5 @@ func (c *container) forgetTask(ctx context.Context) {
 	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
 	c.killed.Store(false)
 	c.sawOOM.Store(false)
-	_ = os.Remove(c.path(launchFile))
 	_ = os.Remove(c.path(exitFile))
-}
-
-// removeCgroup removes the empty cgroup that an OCI runtime leaves when it is killed while creating a task.
-func removeCgroup(cgroupsPath, id string) {
-	if strings.HasPrefix(cgroupsPath, "/") && filepath.Base(cgroupsPath) == id {
-		cgroup.RemoveEmpty(cgroupsPath)
-	}
 }

@@ -26,6 +26,8 @@ type record struct {
 	CgroupParent string `json:"cgroupParent"`
 	Systemd      bool   `json:"systemd,omitempty"`
 	Pause        bool   `json:"pause,omitempty"`
+	// ShimGroup is empty where each container has a shim of its own.
+	ShimGroup string `json:"shimGroup,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.
 	CgroupFiles map[string]string `json:"cgroupFiles,omitempty"`
 	// OOMScore is from an update before the start, which Docker has no field for.
@@ -38,6 +40,7 @@ func (d *daemon) newRecord(request *container.CreateRequest) record {
 		CgroupParent: request.HostConfig.CgroupParent,
 		Systemd:      d.info.CgroupDriver == backend.Systemd,
 		Pause:        request.Labels[labelType] == typePause,
+		ShimGroup:    request.HostConfig.Annotations[annotationShimGroup],
 	}
 }
 

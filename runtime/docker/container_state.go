@@ -80,7 +80,7 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		return backend.State{}, err
 	}
 	state, err := b.state(ctx, d, ref)
-	if err == nil && state.Phase == backend.Created && hasRun(ref) {
+	if err == nil && state.Phase == backend.Created && b.hasRun(ref) {
 		state, err = b.endForgottenStart(ctx, d, ref)
 	}
 	if known := b.containers.peek(ref.ID); known != nil && state.Phase == backend.Running {

@@ -105,9 +105,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 		if err := d.remove(ctx, id); err != nil {
 			return err
 		}
-		killStrays(ctx, ref, id)
-		d.underlay.reap(ctx, id)
-		removeUnusedCgroup(ref, id)
+		d.clearDebris(ctx, ref, id)
 		b.containers.forget(id)
 		if known != nil && known.imageID.Load() != nil {
 			b.finishRemoval(ctx, d, *known.imageID.Load())

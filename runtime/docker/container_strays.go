@@ -2,6 +2,7 @@ package docker
 
 import (
 	"context"
+	"os"
 	"syscall"
 	"time"
 
@@ -30,7 +31,10 @@ func killStrays(ctx context.Context, ref backend.Ref, id string) {
 }
 
 // hasRun looks for traces of a start that do not depend on Docker's memory.
-func hasRun(ref backend.Ref) bool {
+func (b *Backend) hasRun(ref backend.Ref) bool {
+	if spool, err := os.Stat(b.Spool(ref).JSONFile); err == nil && spool.Size() > 0 {
+		return true
+	}
 	_, exited := loadJSON[witnessedExit](ref.Dir, exitFile)
 	return exited || len(strays(ref, ref.ID)) > 0
 }

@@ -6,16 +6,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/containerd/containerd/api/services/containers/v1"
-	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/sirupsen/logrus"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 )
 
 const (
@@ -25,7 +20,7 @@ const (
 )
 
 // underlay is the containerd under Docker. It knows what the Engine API does not say, and what a
-// killed dockerd forgets. Pods work without it, and its methods accept nil.
+// killed dockerd forgets. Pods work without it.
 type underlay struct {
 	underlayAddress
 	conn *grpc.ClientConn
@@ -83,28 +78,4 @@ func (u *underlay) close() error {
 
 func (u *underlay) request(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), underlayTimeout)
-}
-
-// reap removes the task and the record of a container that Docker has removed. They outlive it if
-// dockerd was killed as it started the container, or as it handled the exit.
-func (u *underlay) reap(ctx context.Context, id string) {
-	if u == nil {
-		return
-	}
-	ctx, cancel := u.request(ctx)
-	defer cancel()
-	records, processes := containers.NewContainersClient(u.conn), tasks.NewTasksClient(u.conn)
-	if _, err := records.Get(ctx, &containers.GetContainerRequest{ID: id}); err != nil {
-		return
-	}
-	if _, err := processes.Kill(ctx, &tasks.KillRequest{ContainerID: id, Signal: uint32(unix.SIGKILL), All: true}); err == nil {
-		_, _ = processes.Wait(ctx, &tasks.WaitRequest{ContainerID: id})
-	}
-	_, err := processes.Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
-	if err == nil || status.Code(err) == codes.NotFound {
-		_, err = records.Delete(ctx, &containers.DeleteContainerRequest{ID: id})
-	}
-	if err != nil && status.Code(err) != codes.NotFound {
-		logrus.WithError(err).WithField("container", id).Warn("Docker has left a removed container in its containerd")
-	}
 }

@@ -103,7 +103,13 @@ func (n node) daemonObjects() []string {
 		add("volume", n.Docker("volume", "ls", "--quiet"))
 	}
 	add("container", n.Ctr("containers", "ls", "--quiet"))
-	add("lease", n.Ctr("leases", "ls", "--quiet"))
+	for line := range strings.Lines(n.Ctr("leases", "ls")) {
+		// dockerd cannot delete the temporary lease of a request whose client has died. containerd expires it,
+		// and a snapshot that it held would show below.
+		if id := strings.Fields(line)[0]; id != "ID" && (!testbed.IsDocker() || !strings.Contains(line, "containerd.io/gc.expire=")) {
+			add("lease", id)
+		}
+	}
 	for line := range strings.Lines(n.Ctr("snapshots", "ls")) {
 		// An image's layers are committed, and so is the layer that Docker puts under a container's.
 		if fields := strings.Fields(line); fields[0] != "KEY" && (fields[len(fields)-1] != "Committed" || strings.HasSuffix(fields[0], "-init")) {
@@ -171,7 +177,7 @@ func (n node) hostPortRules() []string {
 
 func podFiles(root string) []string {
 	return glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
-		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*")
+		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*", "/run/containerd/runc/*/*")
 }
 
 func glob(patterns ...string) []string {

@@ -27,23 +27,17 @@ const (
 	longestDelay = 100 * time.Millisecond
 )
 
-// daemonsOwnDebris is what a daemon that is killed in a create, start or remove can lose track of.
-// Its API no longer shows these, so none of its clients can free them.
+// daemonsOwnDebris is what a killed daemon can leave that none of its clients can tell to be theirs.
 func daemonsOwnDebris() []string {
-	const bundles = "file: /run/containerd/"
 	switch {
 	case testbed.IsDocker():
-		return []string{
-			"daemon: container ", "daemon: lease ", "daemon: snapshot ", "process: shim ", "cgroup: ",
-			"layer or spool: ", "mount: /var/lib/docker/", bundles,
-			// Docker 29 mounts a new container's first layer here, where 20.10 does so under its own directory.
-			"mount: /var/tmp/containerd-mount",
-		}
+		// The layer of a container whose create never got as far as an ID or a label. Docker 29 fills it on a temporary mount.
+		return []string{"daemon: lease ", "daemon: snapshot ", "layer or spool: ", "mount: /var/tmp/containerd-mount"}
 	case testbed.IsLatest():
 		return nil
 	}
 	// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
-	return []string{bundles}
+	return []string{"file: /run/containerd/io.containerd.runtime.v2.task/"}
 }
 
 // TestChaos churns pods, each checked against a model at every step, while the server and the daemon

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -37,11 +39,11 @@ func TestExitThatTheDaemonForgot(t *testing.T) {
 	assert.WithinRange(t, time.Unix(0, end.GetFinishedAt()), earliest, latest)
 }
 
-// dockerd starts a process before it saves that it has. containerd asks the shim.
-func TestStartThatTheDaemonForgot(t *testing.T) {
-	n := use(t)
-	steps, cues := n.intercept(), n.newCues()
-	c := n.RunPod().Create(cues.script("echo $$ >>/cues/runs; signal printed; exec sleep 86400"))
+// cutStart kills the daemon once the container runs, before the answer to its start. dockerd starts
+// a process before it saves that it has, so its record is put back to what it was.
+func (n node) cutStart(cues cues, script string) *testbed.Container {
+	t, steps := n.t, n.intercept()
+	c := n.RunPod().Create(cues.script("echo ran >>/cues/runs; echo up; signal printed; " + script))
 	dockerState := fmt.Sprintf("/var/lib/docker/containers/%s/config.v2.json", c.ID)
 	beforeStart, err := os.ReadFile(dockerState)
 	require.Equal(t, testbed.IsDocker(), err == nil, err)
@@ -58,6 +60,7 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
 	<-reached
 	cues.awaitPrinted()
+	c.WaitOutput("up")
 	n.Daemon.Kill()
 	n.waitNotReady()
 	close(released)
@@ -66,6 +69,21 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 	if testbed.IsDocker() {
 		require.NoError(t, os.WriteFile(dockerState, beforeStart, 0o600))
 	}
+	return c
+}
+
+func (n node) requireRanOnce(c *testbed.Container, cues cues) {
+	n.t.Helper()
+	require.Error(n.t, n.startContainer(n.ctx(), c.ID))
+	runs, err := os.ReadFile(cues.dir + "/runs")
+	require.NoError(n.t, err)
+	assert.Equal(n.t, "ran\n", string(runs))
+}
+
+func TestStartThatTheDaemonForgot(t *testing.T) {
+	n := use(t)
+	cues := n.newCues()
+	c := n.cutStart(cues, "exec sleep 86400")
 	n.Daemon.Start()
 	n.WaitReady()
 
@@ -77,8 +95,39 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 	} else {
 		n.waitUntil("the container to show as running", func() bool { return c.Status().GetState() == running })
 	}
-	require.Error(t, n.startContainer(n.ctx(), c.ID))
-	runs, err := os.ReadFile(cues.dir + "/runs")
-	require.NoError(t, err)
-	assert.Equal(t, "1\n", string(runs), "the command ran once")
+	n.requireRanOnce(c, cues)
+}
+
+// An OCI runtime that is killed as it creates a container keeps the ID, and refuses it from then on.
+func TestIDThatTheOCIRuntimeKept(t *testing.T) {
+	n := use(t)
+	pod := n.RunPod()
+	pod.Start()
+	started, removed := pod.Create(testbed.Command("echo", "up")), pod.Create()
+	if !testbed.IsDocker() {
+		for _, c := range []*testbed.Container{started, removed} {
+			require.NoError(t, os.Mkdir("/run/containerd/runc/k8s.io/"+c.ID, 0o711))
+		}
+	}
+	require.NoError(t, n.startContainer(n.ctx(), started.ID))
+	assert.Zero(t, started.WaitExit().GetExitCode())
+	removed.Remove()
+	assert.NoDirExists(t, "/run/containerd/runc/k8s.io/"+removed.ID)
+}
+
+func TestWholeRunThatTheDaemonForgot(t *testing.T) {
+	n := use(t)
+	cues := n.newCues()
+	c := n.cutStart(cues, "await go; exit 42")
+	n.Server.Kill()
+	cues.signal("go")
+	n.waitUntil("the command to end", func() bool {
+		return !slices.ContainsFunc(processes(), func(p process) bool { return strings.Contains(p.command, "exit 42") })
+	})
+	n.Daemon.Start()
+	n.Server.Start()
+
+	// containerd 1.6 keeps an ended task.
+	assert.Contains(t, onBackend([]int32{startErrorCode}, []int32{unknownCode, 42}), c.WaitExit().GetExitCode())
+	n.requireRanOnce(c, cues)
 }

@@ -1,0 +1,53 @@
+package containerd
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/v2/defaults"
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/lostshim"
+)
+
+// strayPatience is how long SIGKILL may take.
+const strayPatience = time.Second
+
+// Our death cancels a task's create, and the shim then kills the OCI runtime halfway. These free what
+// that can leave. The daemon must have no task for the container.
+
+func (b *Backend) dismissShim(ctx context.Context, c *container, p *plan) {
+	if !p.sandboxed {
+		defer b.shims.enter(ctx, p.podID, shared)()
+		lostshim.Dismiss(ctx, lostshim.Task{DaemonSocket: b.socket, Namespace: b.options.Namespace, Group: p.podID, ID: c.id})
+	}
+}
+
+func removeCgroup(cgroupsPath, id string) {
+	if strings.HasPrefix(cgroupsPath, "/") && filepath.Base(cgroupsPath) == id {
+		cgroup.RemoveEmpty(cgroupsPath)
+	}
+}
+
+// clearRuntimeState reports whether the OCI runtime still had the container, for which it refuses a new one.
+func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) bool {
+	dir := filepath.Join(defaults.DefaultStateDir, "runc", b.options.Namespace, c.id)
+	if _, err := os.Lstat(dir); err != nil || p.sandboxed {
+		return false
+	}
+	group, _ := cgroupPath(p.cgroupsPath)
+	poll(ctx, strayPatience, func() bool {
+		pids, _ := cgroup.At(group).Processes()
+		killed := false
+		for _, pid := range pids {
+			killed = signalDirectly(pid, c.id, unix.SIGKILL) || killed
+		}
+		return !killed
+	})
+	removeCgroup(p.cgroupsPath, c.id)
+	return os.RemoveAll(dir) == nil
+}
