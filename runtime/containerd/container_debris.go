@@ -33,11 +33,11 @@ func removeCgroup(cgroupsPath, id string) {
 	}
 }
 
-// clearRuntimeState reports whether the OCI runtime still had the container, for which it refuses a new one.
-func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) bool {
+// clearRuntimeState makes the OCI runtime forget the container, whose ID it would otherwise refuse.
+func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) {
 	dir := filepath.Join(defaults.DefaultStateDir, "runc", b.options.Namespace, c.id)
 	if _, err := os.Lstat(dir); err != nil || p.sandboxed {
-		return false
+		return
 	}
 	group, _ := cgroupPath(p.cgroupsPath)
 	poll(ctx, strayPatience, func() bool {
@@ -49,5 +49,5 @@ func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) 
 		return !killed
 	})
 	removeCgroup(p.cgroupsPath, c.id)
-	return os.RemoveAll(dir) == nil
+	_ = os.RemoveAll(dir)
 }

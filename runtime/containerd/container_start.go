@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -121,9 +122,13 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 	for pause := 10 * time.Millisecond; ; pause *= 2 {
 		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
 		reply, err := daemon.tasks.Create(ctx, request)
-		if err == nil || pause > 5*time.Second ||
-			!metDepartingTask(err, c.id) && !c.lostBundle(err) && (!metRuntimeState(err) || !b.clearRuntimeState(ctx, c, p)) {
+		switch {
+		case err == nil || pause > 5*time.Second:
 			return int(reply.GetPid()), err
+		case metRuntimeState(err, c.id):
+			b.clearRuntimeState(ctx, c, p)
+		case !metDepartingTask(err, c.id) && !c.lostBundle(err):
+			return 0, err
 		}
 		select {
 		case <-time.After(pause):
@@ -141,10 +146,10 @@ func metDepartingTask(err error, id string) bool {
 		says("dial unix") && daemonCode(err) != codes.Unavailable
 }
 
-// metRuntimeState recognises the OCI runtime's refusal of an ID, as opposed to the daemon's.
-func metRuntimeState(err error) bool {
-	_, refusal, _ := strings.Cut(err.Error(), "OCI runtime create failed")
-	return strings.Contains(refusal, "exists")
+// metRuntimeState recognises the refusal of an ID by a new runc, an old runc or crun.
+func metRuntimeState(err error, id string) bool {
+	return slices.ContainsFunc([]string{"container with given ID already exists", "container with id exists", "`" + id + "` already exists"},
+		func(refusal string) bool { return strings.Contains(err.Error(), refusal) })
 }
 
 // lostBundle recognises a create whose bundle the daemon removed, in its late undoing of an earlier

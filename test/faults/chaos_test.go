@@ -27,17 +27,22 @@ const (
 	longestDelay = 100 * time.Millisecond
 )
 
-// daemonsOwnDebris is what a killed daemon can leave that none of its clients can tell to be theirs.
+// daemonsOwnDebris is what a killed daemon can leave, and no client of it can find or free.
 func daemonsOwnDebris() []string {
-	switch {
-	case testbed.IsDocker():
-		// The layer of a container whose create never got as far as an ID or a label. Docker 29 fills it on a temporary mount.
-		return []string{"daemon: lease ", "daemon: snapshot ", "layer or spool: ", "mount: /var/tmp/containerd-mount"}
-	case testbed.IsLatest():
-		return nil
+	var debris []string
+	if testbed.IsDocker() {
+		// The layer of a container whose create never got as far as an answer or a label, and the mount on which it is filled.
+		debris = append(debris, "daemon: lease ", "daemon: snapshot ", "layer or spool: ", "mount: /var/tmp/containerd-mount")
 	}
-	// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
-	return []string{"file: /run/containerd/io.containerd.runtime.v2.task/"}
+	if !testbed.IsLatest() {
+		// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
+		debris = append(debris, "file: /run/containerd/io.containerd.runtime.v2.task/")
+	}
+	if testbed.IsDocker() && !testbed.IsLatest() {
+		// Docker 20.10 fills a layer under its own directory, and on containerd 1.6 can strand a shim or a record.
+		debris = append(debris, "mount: /var/lib/docker/overlay2/", "process: shim ", "daemon: container ")
+	}
+	return debris
 }
 
 // TestChaos churns pods, each checked against a model at every step, while the server and the daemon
