@@ -5,20 +5,28 @@ package lostshim
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"net"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/ttrpc"
+	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // patience keeps a shim that is stuck on another task from holding up this one's removal.
 const patience = 3 * time.Second
+
+var errSilent = errors.New("the shim does not answer")
 
 // Task is one that the daemon does not have.
 type Task struct {
@@ -29,7 +37,7 @@ type Task struct {
 
 // Dismiss deletes the task from its shim, and asks that to leave. A shim that still serves another task stays.
 func Dismiss(ctx context.Context, task Task) {
-	ctx, cancel := context.WithTimeout(namespaces.WithNamespace(ctx, task.Namespace), patience)
+	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, task.Namespace), patience, errSilent)
 	defer cancel()
 	// The socket is named after the daemon's own spelling of its address.
 	for address := range map[string]bool{task.DaemonSocket: true, defaults.DefaultAddress: true} {
@@ -46,4 +54,20 @@ func Dismiss(ctx context.Context, task Task) {
 		}
 		_ = client.Close()
 	}
+	// One whose bundle was deleted as it started waits for its log for ever. It holds the group's socket, so
+	// each later task of the group would wait for it.
+	if errors.Is(context.Cause(ctx), errSilent) {
+		if err := proctree.KillChildless(task.launched); err != nil {
+			logrus.WithError(err).WithField("container", task.ID).Warn("A shim that does not answer was not killed")
+		}
+	}
+}
+
+// launched reports whether these are the arguments of a shim that was started for the task.
+func (t Task) launched(args []string) bool {
+	flag := func(name, value string) bool {
+		i := slices.Index(args, name)
+		return i >= 0 && i+1 < len(args) && args[i+1] == value
+	}
+	return strings.HasPrefix(filepath.Base(args[0]), "containerd-shim") && flag("-namespace", t.Namespace) && flag("-id", t.ID)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,6 +23,25 @@ func Kill(pid int, containerID string) error {
 		return fmt.Errorf("cannot kill process %d of container %q: both must be known", pid, containerID)
 	}
 	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
+}
+
+// KillChildless kills the processes that have no child, and whose arguments are chosen.
+func KillChildless(chosen func(args []string) bool) error {
+	processes, err := listProcesses()
+	parents := map[int]bool{}
+	for _, p := range processes {
+		parents[p.parent] = true
+	}
+	for _, p := range processes {
+		cmdline, _ := os.ReadFile(procFile(p.pid, "cmdline"))
+		if parents[p.pid] || !chosen(strings.Split(string(cmdline), "\x00")) {
+			continue
+		}
+		if handle := open(p); handle != nil {
+			err = errors.Join(err, signal(handle, unix.SIGKILL), handle.Release())
+		}
+	}
+	return err
 }
 
 // kill stops the whole tree before it kills any of it: a dead parent no longer leads to its children.

@@ -1,9 +1,12 @@
 package faults
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
+	"net"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -113,6 +116,26 @@ func TestIDThatTheOCIRuntimeKept(t *testing.T) {
 	assert.Zero(t, started.WaitExit().GetExitCode())
 	removed.Remove()
 	assert.NoDirExists(t, "/run/containerd/runc/k8s.io/"+removed.ID)
+}
+
+// The stand-in is a shim that hung as it started: it holds the pod's socket, and never answers.
+func TestShimThatHungAsItStarted(t *testing.T) {
+	n := use(t)
+	pod := n.RunPod()
+	first := pod.Create()
+	if !testbed.IsDocker() { // There the pause container has already made the pod's shim.
+		require.NoError(t, os.MkdirAll("/run/containerd/s", 0o700))
+		listener := n.listen(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(testbed.ContainerdSocket+"/k8s.io/"+pod.ID)))).(*net.UnixListener)
+		socket, err := listener.File()
+		require.NoError(t, err)
+		listener.SetUnlinkOnClose(false)
+		shim := exec.CommandContext(t.Context(), "sh", "-c", "kill -STOP $$", "-namespace", "k8s.io", "-id", first.ID)
+		shim.Args[0], shim.ExtraFiles = "containerd-shim-runc-v2", []*os.File{socket}
+		require.NoError(t, errors.Join(shim.Start(), socket.Close(), listener.Close()))
+		go func() { _ = shim.Wait() }()
+	}
+	first.Remove()
+	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
 }
 
 func TestWholeRunThatTheDaemonForgot(t *testing.T) {
