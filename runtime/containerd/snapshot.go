@@ -38,6 +38,10 @@ func (b *Backend) makeSnapshot(ctx context.Context, daemon *connection, request 
 		create = snapshotter.Prepare
 	}
 	mounts, err := create(ctx, request.key, request.image.chainID, request.options...)
+	if err != nil && strings.Contains(err.Error(), "failed to rename") {
+		// A containerd that was killed in a create left a directory with this snapshot's number. Failing has removed it.
+		mounts, err = create(ctx, request.key, request.image.chainID, request.options...)
+	}
 	if absent(err) {
 		err = b.withLease(ctx, daemon, func(ctx context.Context) error {
 			// The image may have come back under another manifest since we last looked.

@@ -87,7 +87,12 @@ func (b *Backend) createNamed(ctx context.Context, d *daemon, request *container
 func (d *daemon) create(ctx context.Context, request *container.CreateRequest, name string) (string, error) {
 	created, err := askOrUndo(ctx, d, "container_create",
 		func(ctx context.Context) (container.CreateResponse, error) {
-			return d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
+			created, err := d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
+			if says(err, "failed to rename") {
+				// A containerd that was killed in a create left a directory with this layer's number. Failing has removed it.
+				return d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
+			}
+			return created, err
 		},
 		func(late container.CreateResponse) { d.discard(ctx, late.ID) })
 	for _, warning := range created.Warnings {

@@ -7,7 +7,9 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -135,6 +137,22 @@ func TestShimThatHungAsItStarted(t *testing.T) {
 		go func() { _ = shim.Wait() }()
 	}
 	first.Remove()
+	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
+}
+
+// containerd names a snapshot's directory before it saves that the number is taken.
+func TestSnapshotThatTheDaemonForgot(t *testing.T) {
+	const snapshots = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots/"
+	// dockerd keeps the empty lease of the create that failed, and does not say under which ID.
+	n := use(t, onBackend([]string{"daemon: lease "}, nil)...)
+	pod := n.RunPod()
+	pod.Start()
+	latest := 0
+	for _, dir := range glob(snapshots + "*") {
+		number, _ := strconv.Atoi(filepath.Base(dir))
+		latest = max(latest, number)
+	}
+	require.NoError(t, os.MkdirAll(fmt.Sprint(snapshots, latest+1, "/fs"), 0o700))
 	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
 }
 
