@@ -39,8 +39,10 @@ const (
 	terminalFIFO = "terminal"
 	launchFile   = "launch.json"
 	exitFile     = "exit.json"
-	imagesDir    = "images"
-	volumesDir   = "volumes"
+	// undoingFile marks a task that never ran and is being killed, so that its exit is not the container's.
+	undoingFile = "undoing"
+	imagesDir   = "images"
+	volumesDir  = "volumes"
 )
 
 // A container is what we remember of one, to spare the daemon. All of it can be read again from the

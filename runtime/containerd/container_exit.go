@@ -26,6 +26,9 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 	if err != nil {
 		return backend.State{}, err
 	}
+	if c.undoing() {
+		return backend.State{Phase: backend.Created}, nil
+	}
 	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
 	switch process := reply.GetProcess(); {
 	case absent(err):

@@ -114,6 +114,10 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 		return nil
 	}
 	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
+	if reply.GetProcess().GetStatus() == task.Status_CREATED {
+		_ = os.WriteFile(c.path(undoingFile), nil, 0o600)
+	}
+	neverRan := reply.GetProcess().GetStatus() == task.Status_CREATED || c.undoing()
 	if absent(err) {
 		// containerd 1.6, killed during a create, keeps a shim with no task until it is told to delete that task.
 		if err := b.deleteTask(ctx, daemon, c, p); err != nil {
@@ -121,14 +125,13 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 		}
 		b.dismissShim(ctx, c, p)
 		removeCgroup(p.cgroupsPath, c.id)
+		if neverRan {
+			c.forgetTask(ctx)
+		}
 		return nil
 	}
 	if err != nil {
 		return failure("ask for the container's task", err)
-	}
-	if reply.GetProcess().GetStatus() == task.Status_CREATED {
-		// Without a task, this note would say that the command may have run.
-		_ = os.Remove(c.path(launchFile))
 	}
 	if err := c.signal(ctx, daemon, p, reply.GetProcess(), unix.SIGKILL); err != nil {
 		return err
@@ -141,7 +144,7 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	if err := b.deleteTask(ctx, daemon, c, p); err != nil {
 		return err
 	}
-	if reply.GetProcess().GetStatus() == task.Status_CREATED {
+	if neverRan {
 		c.forgetTask(ctx)
 	} else {
 		c.learn(func(k *knowledge) { k.reaped = true })
@@ -168,5 +171,12 @@ func (c *container) forgetTask(ctx context.Context) {
 	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
 	c.killed.Store(false)
 	c.sawOOM.Store(false)
-	_ = os.Remove(c.path(exitFile))
+	for _, note := range []string{launchFile, exitFile, undoingFile} {
+		_ = os.Remove(c.path(note))
+	}
+}
+
+func (c *container) undoing() bool {
+	_, err := os.Lstat(c.path(undoingFile))
+	return err == nil
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -154,6 +155,36 @@ func TestSnapshotThatTheDaemonForgot(t *testing.T) {
 	}
 	require.NoError(t, os.MkdirAll(fmt.Sprint(snapshots, latest+1, "/fs"), 0o700))
 	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
+}
+
+// Undoing a start kills the process that was waiting for it, which is no exit of the container.
+func TestKilledAgainWhileUndoingAStart(t *testing.T) {
+	n := use(t)
+	steps := n.intercept()
+	c := n.RunPod().Create(testbed.Command("echo", "up"))
+	if !testbed.IsDocker() { // There the daemon undoes its own starts.
+		created := steps.hold(after("Tasks/Create", c.ID))
+		start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
+		created.waitCaught()
+		n.Server.Kill()
+		require.Error(t, start())
+		var killed atomic.Bool
+		created.release()
+		steps.set(func(s step) error {
+			if before("Tasks/Delete", c.ID)(s) {
+				killed.Store(true)
+				return errors.New("the server is about to die")
+			}
+			return nil
+		})
+		n.Server.Start()
+		n.waitUntil("the task to be killed", killed.Load)
+		n.Server.Kill()
+		steps.lift()
+		n.Server.Start()
+	}
+	require.NoError(t, n.startContainer(n.ctx(), c.ID))
+	assert.Zero(t, c.WaitExit().GetExitCode())
 }
 
 func TestWholeRunThatTheDaemonForgot(t *testing.T) {
