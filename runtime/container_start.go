@@ -15,11 +15,7 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-const (
-	cursorFile = "log-cursor"
-	// startErrorCode is the exit code that kubelet users know for a container that could not start.
-	startErrorCode = 128
-)
+const cursorFile = "log-cursor"
 
 // StartContainer starts a created container.
 func (s *Service) StartContainer(ctx context.Context, request *runtimeapi.StartContainerRequest) (*runtimeapi.StartContainerResponse, error) {
@@ -65,7 +61,7 @@ func (s *Service) start(ctx context.Context, c *container) error {
 		// The process may be running. The record stays STARTING until the daemon can say.
 		s.checkSoon(c)
 	default:
-		s.recordExit(ctx, c, exit{code: startErrorCode, reason: "StartError", message: err.Error(), at: time.Now()})
+		s.recordExit(ctx, c, exit{code: backend.StartErrorCode, reason: "StartError", message: err.Error(), at: time.Now()})
 	}
 	return fmt.Errorf("start container %s: %w", v.GetId(), err)
 }

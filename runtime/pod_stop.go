@@ -108,6 +108,7 @@ func (s *Service) removePod(ctx context.Context, p *pod) error {
 			return err
 		}
 	}
+	s.backend.ReleasePod(ctx, p.key)
 	if err := s.store.Pods.Delete(p.key); err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"maps"
+	"path/filepath"
 	"slices"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -23,6 +24,7 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		return docker.New(docker.Options{
 			Endpoint:    settings.DockerEndpoint,
 			Owner:       dirs.root,
+			JournalDir:  filepath.Join(dirs.root, "docker-creates"),
 			SpoolBytes:  settings.DockerSpoolSize,
 			CDISpecDirs: settings.CDISpecDirs,
 			Observe:     observe,

@@ -47,6 +47,8 @@ type Backend interface {
 	// Remove kills and removes a container in any state, with its layer and every mount under ref.Dir.
 	// It is idempotent, and finds a half-created container by ref.Key when ref.ID is empty.
 	Remove(ctx context.Context, ref Ref) error
+	// ReleasePod frees what a pod's containers shared, once all are removed. It does not ask the daemon.
+	ReleasePod(ctx context.Context, key string)
 
 	// Exec runs a command as the container's user and returns its exit code. When ctx ends, the
 	// command and its children are killed. Once the command has exited, all that it wrote is
@@ -104,6 +106,9 @@ const (
 	Running
 	Exited
 )
+
+// StartErrorCode is the exit code that kubelet users know for a container that could not start.
+const StartErrorCode = 128
 
 // State is a container's state in the daemon. What the daemon does not know is zero.
 type State struct {

@@ -1,11 +1,13 @@
 package cgroup
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"github.com/sirupsen/logrus"
@@ -65,14 +67,27 @@ func Unified() bool {
 
 // RemoveEmpty removes the cgroup at a cgroupfs-style path from each hierarchy in which nothing uses it.
 func RemoveEmpty(cgroupPath string) {
+	deadline := time.Now().Add(exitPatience)
 	if Unified() {
-		_ = unix.Rmdir(filepath.Join(mountRoot, cgroupPath))
+		removeGroup(filepath.Join(mountRoot, cgroupPath), deadline)
 		return
 	}
 	// Runtimes also use hierarchies without a controller, such as systemd's.
 	hierarchies, _ := os.ReadDir(mountRoot)
 	for _, hierarchy := range hierarchies {
-		_ = unix.Rmdir(filepath.Join(mountRoot, hierarchy.Name(), cgroupPath))
+		removeGroup(filepath.Join(mountRoot, hierarchy.Name(), cgroupPath), deadline)
+	}
+}
+
+// exitPatience is for a killed process, which holds its cgroup for a moment after it has left the list.
+const exitPatience = time.Second
+
+func removeGroup(dir string, deadline time.Time) {
+	for errors.Is(unix.Rmdir(dir), unix.EBUSY) && time.Now().Before(deadline) {
+		if listed, err := os.ReadFile(dir + "/cgroup.procs"); err != nil || len(listed) > 0 {
+			return
+		}
+		time.Sleep(2 * time.Millisecond)
 	}
 }
 

@@ -8,66 +8,137 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/ttrpc"
+	"github.com/prometheus/procfs"
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criserver/criserver/internal/proctree"
 )
 
-// patience keeps a shim that is stuck on another task from holding up this one's removal.
-const patience = 3 * time.Second
+const (
+	// answerPatience keeps a shim that is stuck on another task from holding up this one's removal.
+	answerPatience = 3 * time.Second
+	// leavePatience is how long a shim with no task gets to leave by itself.
+	leavePatience = time.Second
+)
 
 var errSilent = errors.New("the shim does not answer")
 
-// Task is one that the daemon does not have.
-type Task struct {
+// Group is the tasks that share one shim.
+type Group struct {
 	DaemonSocket, Namespace string
-	// Group names the shim: it is the task's group annotation, or else its ID.
-	Group, ID string
+	// Name is the tasks' group annotation, or else the ID of the only one.
+	Name string
 }
 
-// Dismiss deletes the task from its shim, and asks that to leave. A shim that still serves another task stays.
-func Dismiss(ctx context.Context, task Task) {
-	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, task.Namespace), patience, errSilent)
+// sockets are named after the daemon's own spelling of its address.
+func (g Group) sockets() []string {
+	var sockets []string
+	for _, address := range slices.Compact([]string{g.DaemonSocket, defaults.DefaultAddress}) {
+		name := sha256.Sum256([]byte(filepath.Join(address, g.Namespace, g.Name)))
+		sockets = append(sockets, fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, name))
+	}
+	return sockets
+}
+
+// Dismiss deletes a task that the daemon does not have from its shim, and asks that to leave. A shim
+// that still serves another task stays.
+func (g Group) Dismiss(ctx context.Context, id string) {
+	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, g.Namespace), answerPatience, errSilent)
 	defer cancel()
-	// The socket is named after the daemon's own spelling of its address.
-	for address := range map[string]bool{task.DaemonSocket: true, defaults.DefaultAddress: true} {
-		name := sha256.Sum256([]byte(filepath.Join(address, task.Namespace, task.Group)))
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, name))
+	for _, socket := range g.sockets() {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 		if err != nil {
 			continue
 		}
 		client := ttrpc.NewClient(conn)
 		// Refusals are usual: a shim serves one version, and seldom has the task.
 		for _, service := range []string{"containerd.task.v2.Task", "containerd.task.v3.Task"} {
-			_ = client.Call(ctx, service, "Delete", &shimapi.DeleteRequest{ID: task.ID}, &shimapi.DeleteResponse{})
-			_ = client.Call(ctx, service, "Shutdown", &shimapi.ShutdownRequest{ID: task.ID}, &emptypb.Empty{})
+			_ = client.Call(ctx, service, "Delete", &shimapi.DeleteRequest{ID: id}, &shimapi.DeleteResponse{})
+			_ = client.Call(ctx, service, "Shutdown", &shimapi.ShutdownRequest{ID: id}, &emptypb.Empty{})
 		}
 		_ = client.Close()
 	}
 	// One whose bundle was deleted as it started waits for its log for ever. It holds the group's socket, so
 	// each later task of the group would wait for it.
 	if errors.Is(context.Cause(ctx), errSilent) {
-		if err := proctree.KillChildless(task.launched); err != nil {
-			logrus.WithError(err).WithField("container", task.ID).Warn("A shim that does not answer was not killed")
-		}
+		g.kill(func(_ int, args []string) bool { return hasFlag(args, "-id", id) })
 	}
 }
 
-// launched reports whether these are the arguments of a shim that was started for the task.
-func (t Task) launched(args []string) bool {
-	flag := func(name, value string) bool {
-		i := slices.Index(args, name)
-		return i >= 0 && i+1 < len(args) && args[i+1] == value
+// End kills the shim if it outlives the last container of its group. A shim stays while it knows of a
+// task, and cannot delete one whose bundle the daemon has removed.
+func (g Group) End(ctx context.Context) {
+	for _, socket := range g.sockets() {
+		if staysOpen(ctx, socket) {
+			logrus.WithField("group", g.Name).Info("Ending a shim that has outlived its containers")
+			g.kill(holds(socket))
+		}
+		_ = os.Remove(socket)
 	}
-	return strings.HasPrefix(filepath.Base(args[0]), "containerd-shim") && flag("-namespace", t.Namespace) && flag("-id", t.ID)
+}
+
+// staysOpen reports whether something listens on the socket for longer than a shim takes to leave.
+func staysOpen(ctx context.Context, socket string) bool {
+	deadline := time.Now().Add(leavePatience)
+	for pause := time.Millisecond; ; pause = min(2*pause, 20*time.Millisecond) {
+		conn, err := new(net.Dialer).DialContext(context.WithoutCancel(ctx), "unix", socket)
+		if err == nil {
+			_ = conn.Close()
+		} else if !errors.Is(err, syscall.EAGAIN) { // The backlog of a hung shim is full.
+			return false
+		}
+		if time.Now().After(deadline) {
+			return true
+		}
+		time.Sleep(pause)
+	}
+}
+
+// holds chooses the processes that have a socket open. The kernel would name its peer as the process
+// that made it, which has long exited.
+func holds(socket string) func(pid int, _ []string) bool {
+	targets := map[string]bool{}
+	if table, err := procfs.NewDefaultFS(); err == nil {
+		if sockets, err := table.NetUNIX(); err == nil {
+			for _, row := range sockets.Rows {
+				if row.Path == socket {
+					targets[fmt.Sprintf("socket:[%d]", row.Inode)] = true
+				}
+			}
+		}
+	}
+	return func(pid int, _ []string) bool {
+		process, err := procfs.NewProc(pid)
+		if err != nil {
+			return false
+		}
+		open, _ := process.FileDescriptorTargets()
+		return slices.ContainsFunc(open, func(target string) bool { return targets[target] })
+	}
+}
+
+func (g Group) kill(chosen func(pid int, args []string) bool) {
+	err := proctree.KillChildless(func(pid int, args []string) bool {
+		return strings.HasPrefix(filepath.Base(args[0]), "containerd-shim") && hasFlag(args, "-namespace", g.Namespace) && chosen(pid, args)
+	})
+	if err != nil {
+		logrus.WithError(err).WithField("group", g.Name).Warn("A shim that containerd has lost was not killed")
+	}
+}
+
+func hasFlag(args []string, name, value string) bool {
+	i := slices.Index(args, name)
+	return i >= 0 && i+1 < len(args) && args[i+1] == value
 }

@@ -25,8 +25,8 @@ func Kill(pid int, containerID string) error {
 	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
 }
 
-// KillChildless kills the processes that have no child, and whose arguments are chosen.
-func KillChildless(chosen func(args []string) bool) error {
+// KillChildless kills the processes that have no child, and are chosen.
+func KillChildless(chosen func(pid int, args []string) bool) error {
 	processes, err := listProcesses()
 	parents := map[int]bool{}
 	for _, p := range processes {
@@ -34,7 +34,7 @@ func KillChildless(chosen func(args []string) bool) error {
 	}
 	for _, p := range processes {
 		cmdline, _ := os.ReadFile(procFile(p.pid, "cmdline"))
-		if parents[p.pid] || !chosen(strings.Split(string(cmdline), "\x00")) {
+		if parents[p.pid] || !chosen(p.pid, strings.Split(string(cmdline), "\x00")) {
 			continue
 		}
 		if handle := open(p); handle != nil {

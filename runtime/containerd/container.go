@@ -17,6 +17,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/note"
 	"github.com/criserver/criserver/internal/ocispec"
 )
 
@@ -37,12 +38,13 @@ const (
 	stdoutSpool  = "stdout"
 	stderrSpool  = "stderr"
 	terminalFIFO = "terminal"
-	launchFile   = "launch.json"
-	exitFile     = "exit.json"
 	// undoingFile marks a task that never ran and is being killed, so that its exit is not the container's.
 	undoingFile = "undoing"
 	imagesDir   = "images"
 	volumesDir  = "volumes"
+
+	launchNote note.File[launch] = "launch.json"
+	exitNote   note.File[exit]   = "exit.json"
 )
 
 // A container is what we remember of one, to spare the daemon. All of it can be read again from the
@@ -145,7 +147,7 @@ func (b *Backend) track(ref backend.Ref) *container {
 	b.mu.Unlock()
 	c.restore.Do(func() {
 		b.rescuing.Do(func() { go b.rescueOutputs() })
-		started, ended := readNote[launch](c, launchFile), readNote[exit](c, exitFile)
+		started, ended := launchNote.Load(c.dir), exitNote.Load(c.dir)
 		c.learn(func(k *knowledge) { k.launch, k.exit = started, ended })
 		if started != nil && ended == nil {
 			if started.Terminal {

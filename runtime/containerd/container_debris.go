@@ -23,8 +23,15 @@ const strayPatience = time.Second
 func (b *Backend) dismissShim(ctx context.Context, c *container, p *plan) {
 	if !p.sandboxed {
 		defer b.shims.enter(ctx, p.podID, shared)()
-		lostshim.Dismiss(ctx, lostshim.Task{DaemonSocket: b.socket, Namespace: b.options.Namespace, Group: p.podID, ID: c.id})
+		b.shimGroup(p.podID).Dismiss(ctx, c.id)
 	}
+}
+
+// ReleasePod implements backend.Backend. Here a pod's key is its ID.
+func (b *Backend) ReleasePod(ctx context.Context, key string) { b.shimGroup(key).End(ctx) }
+
+func (b *Backend) shimGroup(podID string) lostshim.Group {
+	return lostshim.Group{DaemonSocket: b.socket, Namespace: b.options.Namespace, Name: podID}
 }
 
 func removeCgroup(cgroupsPath, id string) {
@@ -39,6 +46,16 @@ func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) 
 	if _, err := os.Lstat(dir); err != nil || p.sandboxed {
 		return
 	}
+	killStrays(ctx, c, p)
+	removeCgroup(p.cgroupsPath, c.id)
+	_ = os.RemoveAll(dir)
+}
+
+// killStrays ends what runs in a container without a task. It would run on beside kubelet's replacement.
+func killStrays(ctx context.Context, c *container, p *plan) {
+	if p.sandboxed {
+		return
+	}
 	group, _ := cgroupPath(p.cgroupsPath)
 	poll(ctx, strayPatience, func() bool {
 		pids, _ := cgroup.At(group).Processes()
@@ -48,6 +65,4 @@ func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) 
 		}
 		return !killed
 	})
-	removeCgroup(p.cgroupsPath, c.id)
-	_ = os.RemoveAll(dir)
 }

@@ -98,6 +98,13 @@ func (c *container) ended(status uint32, at *timestamppb.Timestamp) {
 	})
 }
 
+// saveExit does not fail: on a full disk, memory has to do.
+func (c *container) saveExit() {
+	if ended := c.snapshot().exit; ended != nil {
+		_ = exitNote.Save(c.dir, *ended)
+	}
+}
+
 // await hints at a running container's exit. It does nothing if a wait is under way.
 func (b *Backend) await(c *container) {
 	if !c.awaited.CompareAndSwap(false, true) {
@@ -150,7 +157,7 @@ func (b *Backend) waitAtShim(c *container) bool {
 		return false
 	}
 	c.ended(reply.GetExitStatus(), reply.GetExitedAt())
-	_ = writeNote(c, exitFile, c.snapshot().exit)
+	c.saveExit()
 	return true
 }
 
@@ -164,8 +171,7 @@ func (b *Backend) drain(ctx context.Context, daemon *connection, c *container, p
 	if seen.launch != nil && len(seen.launch.Shim.Outputs) > 0 && poll(ctx, 250*time.Millisecond, seen.launch.Shim.closedOutput) {
 		c.rescueOutput(b.life)
 	} else {
-		// On a full disk, memory has to do.
-		_ = writeNote(c, exitFile, seen.exit)
+		c.saveExit()
 		if err := b.reap(ctx, daemon, c, p); err != nil {
 			return err
 		}

@@ -2,8 +2,6 @@ package containerd
 
 import (
 	"context"
-	"encoding/json"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -79,7 +77,7 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	}
 	started.StartedAt = time.Now()
 	// On a full disk the container still starts; only recovery would know less.
-	_ = writeNote(c, launchFile, started)
+	_ = launchNote.Save(c.dir, *started)
 	c.learn(func(k *knowledge) {
 		k.oomAlarm.close()
 		k.launch, k.oomAlarm, k.rootfs = started, alarm, nil
@@ -156,26 +154,4 @@ func metRuntimeState(err error, id string) bool {
 // one. A user's mistake can read the same, so it counts only after an interrupted start.
 func (c *container) lostBundle(err error) bool {
 	return c.interrupted.Load() && strings.Contains(err.Error(), "no such file or directory")
-}
-
-// writeNote replaces a file in the container's directory. It need not survive a reboot, so it is not synced.
-func writeNote[T launch | exit](c *container, name string, note *T) error {
-	encoded, err := json.Marshal(note)
-	if err != nil {
-		return err
-	}
-	draft := c.path(name + ".new")
-	if err := os.WriteFile(draft, encoded, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(draft, c.path(name))
-}
-
-// readNote returns nil for a note that is missing or damaged.
-func readNote[T launch | exit](c *container, name string) *T {
-	var note T
-	if encoded, err := os.ReadFile(c.path(name)); err != nil || json.Unmarshal(encoded, &note) != nil {
-		return nil
-	}
-	return &note
 }

@@ -123,6 +123,7 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 		if err := b.deleteTask(ctx, daemon, c, p); err != nil {
 			return err
 		}
+		killStrays(ctx, c, p)
 		b.dismissShim(ctx, c, p)
 		removeCgroup(p.cgroupsPath, c.id)
 		if neverRan {
@@ -171,8 +172,8 @@ func (c *container) forgetTask(ctx context.Context) {
 	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
 	c.killed.Store(false)
 	c.sawOOM.Store(false)
-	for _, note := range []string{launchFile, exitFile, undoingFile} {
-		_ = os.Remove(c.path(note))
+	for _, name := range []string{string(launchNote), string(exitNote), undoingFile} {
+		_ = os.Remove(c.path(name))
 	}
 }
 

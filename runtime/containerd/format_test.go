@@ -23,6 +23,6 @@ func TestFormat1NotesOpenWhole(t *testing.T) {
 		Shim: shim{Socket: "/run/s", Version: 2, Outputs: map[string]shimOutput{
 			"stdout": {Pipe: descriptor{"/proc/9/fd/1", "pipe:[7]"}, File: descriptor{"/proc/9/fd/2", "/spool"}},
 		}},
-	}, readNote[launch](c, launchFile))
-	assert.Equal(t, &exit{Code: 137, FinishedAt: at, OOMKilled: true}, readNote[exit](c, exitFile))
+	}, launchNote.Load(c.dir))
+	assert.Equal(t, &exit{Code: 137, FinishedAt: at, OOMKilled: true}, exitNote.Load(c.dir))
 }

@@ -25,6 +25,8 @@ type Options struct {
 	Endpoint string
 	// Owner marks this server's containers. No other container is ever changed.
 	Owner string
+	// JournalDir, on disk, notes the creates that are under way. It need not exist yet.
+	JournalDir string
 	// SpoolBytes bounds the output that Docker keeps for one container. The default is 64 MiB.
 	SpoolBytes int64
 	// CDISpecDirs hold CDI specs. The default is CDI's own.

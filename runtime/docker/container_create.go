@@ -86,7 +86,13 @@ func (b *Backend) createNamed(ctx context.Context, d *daemon, request *container
 
 func (d *daemon) create(ctx context.Context, request *container.CreateRequest, name string) (string, error) {
 	created, err := askOrUndo(ctx, d, "container_create",
-		func(ctx context.Context) (container.CreateResponse, error) {
+		func(ctx context.Context) (_ container.CreateResponse, err error) {
+			began := d.creates.begin()
+			defer func() {
+				if !errors.Is(classify(err), errclass.Unavailable) {
+					d.creates.settle(began)
+				}
+			}()
 			created, err := d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
 			if says(err, "failed to rename") {
 				// A containerd that was killed in a create left a directory with this layer's number. Failing has removed it.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 
 	"github.com/containerd/containerd/api/services/containers/v1"
@@ -11,44 +12,75 @@ import (
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
-	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/lostshim"
 	"github.com/criserver/criserver/internal/state"
 )
 
 // clearDebris frees what outlives a container that Docker has removed, if dockerd was killed during
 // its life. All of it is named by the container's ID, and Docker's API no longer reaches it.
-func (d *daemon) clearDebris(ctx context.Context, ref backend.Ref, id string) {
+func (d *daemon) clearDebris(ctx context.Context, saved record, id string) {
 	if !state.IsKey(id) {
 		return
 	}
-	killStrays(ctx, ref, id)
+	saved.killStrays(ctx, id)
+	var err error
 	if d.underlay != nil {
-		if err := d.underlay.removeTask(ctx, id, loadRecord(ref).ShimGroup); err != nil {
-			logrus.WithError(err).WithField("container", id).Warn("Docker may have left a removed container's task in its containerd")
+		err = d.underlay.removeTask(ctx, id)
+		shim := d.underlay.shimGroup(cmp.Or(saved.ShimGroup, id))
+		shim.Dismiss(ctx, id)
+		if saved.ShimGroup == "" {
+			shim.End(ctx)
 		}
 	}
-	removeUnusedCgroup(ref, id)
+	saved.removeUnusedCgroup(id)
+	if err := errors.Join(err, d.freeFiles(ctx, id)); err != nil {
+		logrus.WithError(err).WithField("container", id).Warn("Docker may have left a part of a removed container")
+	}
+}
+
+// ReleasePod ends the shim that the pod's containers shared, if it has stayed.
+func (b *Backend) ReleasePod(ctx context.Context, key string) {
+	if u := b.underlay.Load(); u != nil {
+		u.shimGroup(key).End(ctx)
+	}
+}
+
+func (u *underlay) shimGroup(name string) lostshim.Group {
+	return lostshim.Group{DaemonSocket: u.socket, Namespace: u.namespace, Name: name}
+}
+
+// freeFiles removes the directory and the layer of a container that Docker does not have.
+func (d *daemon) freeFiles(ctx context.Context, id string) error {
+	var err error
+	if !d.hasSaved(id) {
+		err = os.RemoveAll(d.containerDir(id))
+	}
 	if !d.usesContainerdStore() {
-		return
+		return err
 	}
 	root := filepath.Join(d.info.DockerRootDir, "rootfs", d.info.Driver, id)
 	for unix.Unmount(root, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) == nil {
 		logrus.WithField("container", id).Debug("Unmounted a root that Docker had left")
 	}
 	_ = unix.Rmdir(root)
-	if d.underlay != nil {
-		if err := d.underlay.releaseLayer(ctx, id); err != nil {
-			logrus.WithError(err).WithField("container", id).Warn("Docker may have left a removed container's layer in its containerd")
-		}
+	if d.underlay == nil {
+		return err
 	}
+	return errors.Join(err, d.underlay.releaseLayer(ctx, id))
 }
 
-func (u *underlay) removeTask(ctx context.Context, id, shimGroup string) error {
-	defer lostshim.Dismiss(ctx, lostshim.Task{DaemonSocket: u.socket, Namespace: u.namespace, Group: cmp.Or(shimGroup, id), ID: id})
+func (d *daemon) containerDir(id string) string {
+	return filepath.Join(d.info.DockerRootDir, "containers", id)
+}
+
+// hasSaved also sees a container that dockerd could not load, of which its API says nothing.
+func (d *daemon) hasSaved(id string) bool {
+	_, err := os.Lstat(filepath.Join(d.containerDir(id), "config.v2.json"))
+	return !errors.Is(err, os.ErrNotExist)
+}
+
+func (u *underlay) removeTask(ctx context.Context, id string) error {
 	ctx, cancel := u.request(ctx)
 	defer cancel()
 	records, processes := containers.NewContainersClient(u.conn), tasks.NewTasksClient(u.conn)
@@ -74,11 +106,4 @@ func (u *underlay) releaseLayer(ctx context.Context, id string) error {
 		_, err = client.Delete(ctx, &leases.DeleteRequest{ID: id, Sync: true})
 	}
 	return unlessAbsent(err)
-}
-
-func unlessAbsent(err error) error {
-	if status.Code(err) == codes.NotFound {
-		return nil
-	}
-	return err
 }

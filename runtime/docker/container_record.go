@@ -2,9 +2,7 @@ package docker
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
-	"os"
 	"path"
 	"path/filepath"
 
@@ -13,9 +11,10 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/crilog"
+	"github.com/criserver/criserver/internal/note"
 )
 
-const recordFile = "docker.json"
+const recordNote note.File[record] = "docker.json"
 
 // record is what we keep of a container beside Docker's own state. It is stored state:
 // fields may be added, never changed.
@@ -46,40 +45,17 @@ func (d *daemon) newRecord(request *container.CreateRequest) record {
 
 // loadRecord returns the zero record for one that is lost.
 func loadRecord(ref backend.Ref) record {
-	r, _ := loadJSON[record](ref.Dir, recordFile)
-	return r
+	if saved := recordNote.Load(ref.Dir); saved != nil {
+		return *saved
+	}
+	return record{}
 }
 
 func (r record) save(ref backend.Ref) error {
-	if err := saveJSON(ref.Dir, recordFile, r); err != nil {
+	if err := recordNote.Save(ref.Dir, r); err != nil {
 		return fmt.Errorf("save the container's record: %w", err)
 	}
 	return nil
-}
-
-func loadJSON[T record | witnessedExit](dir, name string) (value T, found bool) {
-	if dir == "" {
-		return value, false
-	}
-	var loaded T
-	data, err := os.ReadFile(filepath.Join(dir, name))
-	if err != nil || json.Unmarshal(data, &loaded) != nil {
-		return value, false
-	}
-	return loaded, true
-}
-
-// saveJSON does not sync: a power cut ends the container too.
-func saveJSON[T record | witnessedExit](dir, name string, value T) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	file := filepath.Join(dir, name)
-	if err := os.WriteFile(file+".new", data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(file+".new", file)
 }
 
 // cgroupPath returns where Docker puts the container, or "" if that is not known.

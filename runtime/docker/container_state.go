@@ -40,7 +40,7 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	if err != nil {
 		known.ownStart.Store(false)
 		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
-			killStrays(ctx, ref, ref.ID)
+			saved.killStrays(ctx, ref.ID)
 		}
 		return backend.State{}, explainStart(err, ref.ID)
 	}
@@ -82,6 +82,9 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 	state, err := b.state(ctx, d, ref)
 	if err == nil && state.Phase == backend.Created && b.hasRun(ref) {
 		state, err = b.endForgottenStart(ctx, d, ref)
+	}
+	if state.Phase == backend.Exited {
+		loadRecord(ref).killStrays(ctx, ref.ID)
 	}
 	if known := b.containers.peek(ref.ID); known != nil && state.Phase == backend.Running {
 		if err := known.limitOnce(ref, state.PID); err != nil {

@@ -63,7 +63,7 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	if known := b.containers.peek(ref.ID); known != nil {
 		known.oom.Load().stop()
 	}
-	removeUnusedCgroup(ref, ref.ID)
+	loadRecord(ref).removeUnusedCgroup(ref.ID)
 	if _, err := os.Lstat(stageDir(ref)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
@@ -105,7 +105,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 		if err := d.remove(ctx, id); err != nil {
 			return err
 		}
-		d.clearDebris(ctx, ref, id)
+		d.clearDebris(ctx, loadRecord(ref), id)
 		b.containers.forget(id)
 		if known != nil && known.imageID.Load() != nil {
 			b.finishRemoval(ctx, d, *known.imageID.Load())

@@ -10,13 +10,10 @@ import (
 	"github.com/criserver/criserver/internal/cgroup"
 )
 
-// exitStartCutShort is the exit code that kubelet users know for a container that could not start.
-const exitStartCutShort = 128
-
-// strays are the processes in a container, of which Docker says that it has none. A dockerd that is
-// killed during a start forgets them, and they would run on beside kubelet's replacement.
-func strays(ref backend.Ref, id string) []int {
-	group := loadRecord(ref).cgroupPath(id)
+// strays are the processes in a container, of which Docker says that it has none. A daemon that is
+// killed during a start can forget them, and they would run on beside kubelet's replacement.
+func (r record) strays(id string) []int {
+	group := r.cgroupPath(id)
 	if group == "" {
 		return nil
 	}
@@ -24,8 +21,8 @@ func strays(ref backend.Ref, id string) []int {
 	return pids
 }
 
-func killStrays(ctx context.Context, ref backend.Ref, id string) {
-	for _, pid := range strays(ref, id) {
+func (r record) killStrays(ctx context.Context, id string) {
+	for _, pid := range r.strays(id) {
 		signalDirectly(ctx, pid, id, syscall.SIGKILL)
 	}
 }
@@ -35,8 +32,7 @@ func (b *Backend) hasRun(ref backend.Ref) bool {
 	if spool, err := os.Stat(b.Spool(ref).JSONFile); err == nil && spool.Size() > 0 {
 		return true
 	}
-	_, exited := loadJSON[witnessedExit](ref.Dir, exitFile)
-	return exited || len(strays(ref, ref.ID)) > 0
+	return exitNote.Load(ref.Dir) != nil || len(loadRecord(ref).strays(ref.ID)) > 0
 }
 
 // endForgottenStart ends a container that has run, and that Docker said was never started. Its
@@ -47,8 +43,7 @@ func (b *Backend) endForgottenStart(ctx context.Context, d *daemon, ref backend.
 	if err != nil || state.Phase != backend.Created {
 		return state, err
 	}
-	killStrays(ctx, ref, ref.ID)
-	state.Phase, state.ExitCode, state.FinishedAt = backend.Exited, exitStartCutShort, time.Now()
+	state.Phase, state.ExitCode, state.FinishedAt = backend.Exited, backend.StartErrorCode, time.Now()
 	if state.Message == "" {
 		state.Message = "Docker ended while it was starting the container"
 	}
@@ -56,9 +51,8 @@ func (b *Backend) endForgottenStart(ctx context.Context, d *daemon, ref backend.
 }
 
 // removeUnusedCgroup removes a cgroup that runc never took over from the OOM watch, or never removed.
-func removeUnusedCgroup(ref backend.Ref, id string) {
-	saved := loadRecord(ref)
-	if group := saved.cgroupPath(id); group != "" && !saved.Systemd {
+func (r record) removeUnusedCgroup(id string) {
+	if group := r.cgroupPath(id); group != "" && !r.Systemd {
 		cgroup.RemoveEmpty(group)
 	}
 }

@@ -39,6 +39,8 @@ type daemon struct {
 	facts   *backend.Facts
 	// underlay is nil unless Docker's containerd was found. It outlives this connection.
 	underlay *underlay
+	// creates is empty unless the layers are in that containerd, where we can free them.
+	creates createJournal
 
 	lookups  imageLookups
 	removals singleflight.Group
@@ -57,6 +59,9 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		return nil, err
 	}
 	d.underlay = b.joinUnderlay(d)
+	if d.underlay != nil && d.usesContainerdStore() {
+		d.creates = createJournal(b.options.JournalDir)
+	}
 	d.facts = d.describe(d.imageDir(ctx))
 	b.current.Swap(d).close()
 	return d.facts, nil

@@ -29,6 +29,7 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 	// The daemon answers before it subscribes. Asking for a replay from now closes that gap.
 	messages, failed := d.api.Events(ctx, events.ListOptions{Since: eventTime(time.Now()), Filters: filter})
 	go d.watchImages(ctx)
+	go d.sweepCreates(ctx, d.creates.unanswered())
 
 	ended := make(chan error, 1)
 	go func() {

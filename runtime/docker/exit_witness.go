@@ -6,10 +6,11 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/note"
 )
 
 const (
-	exitFile = "docker-exit.json"
+	exitNote note.File[witnessedExit] = "docker-exit.json"
 	// exitLost is what Docker reports for an exit that it has lost. Docker 20.10 reports 0.
 	exitLost = 255
 	// startLag is how much later than the process's own start Docker 20.10 may note it.
@@ -36,7 +37,7 @@ func (r *remembered) witness(exit witnessedExit) {
 	if r.dir == "" {
 		return
 	}
-	if err := saveJSON(r.dir, exitFile, exit); err != nil {
+	if err := exitNote.Save(r.dir, exit); err != nil {
 		logrus.WithError(err).Debug("Only Docker will remember this exit")
 	}
 }
@@ -46,9 +47,9 @@ func withWitnessedExit(state backend.State, ref backend.Ref) backend.State {
 	if state.Phase != backend.Exited || state.ExitCode != 0 && state.ExitCode != exitLost {
 		return state
 	}
-	exit, found := loadJSON[witnessedExit](ref.Dir, exitFile)
+	exit := exitNote.Load(ref.Dir)
 	// An older one is from before a `docker restart`.
-	if !found || exit.At.Before(state.StartedAt.Add(-startLag)) {
+	if exit == nil || exit.At.Before(state.StartedAt.Add(-startLag)) {
 		return state
 	}
 	state.ExitCode, state.FinishedAt = exit.Code, exit.At

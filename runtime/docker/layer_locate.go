@@ -63,24 +63,26 @@ func (d *daemon) layerDir(ctx context.Context, inspected *container.InspectRespo
 	if dir := inspected.GraphDriver.Data["UpperDir"]; dir != "" || !d.usesContainerdStore() {
 		return dir
 	}
-	if dir := d.underlay.upperDir(ctx, d.info.Driver, inspected.ID); dir != "" {
+	dir, err := d.underlay.upperDir(ctx, d.info.Driver, inspected.ID)
+	if dir != "" {
 		return dir
 	}
+	logrus.WithError(err).WithField("container", inspected.ID).Debug("Docker's containerd did not say where the writable layer is")
 	return mountedUpperDir(inspected.State.Pid, inspected.ID)
 }
 
-func (u *underlay) upperDir(ctx context.Context, snapshotter, id string) string {
+// upperDir returns "" for a snapshot that is no overlay.
+func (u *underlay) upperDir(ctx context.Context, snapshotter, key string) (string, error) {
 	if u == nil {
-		return ""
+		return "", nil
 	}
 	ctx, cancel := u.request(ctx)
 	defer cancel()
-	answer, err := snapshots.NewSnapshotsClient(u.conn).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: snapshotter, Key: id})
-	if err != nil || len(answer.GetMounts()) == 0 {
-		logrus.WithError(err).WithField("container", id).Debug("Docker's containerd did not say where the writable layer is")
-		return ""
+	answer, err := snapshots.NewSnapshotsClient(u.conn).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: snapshotter, Key: key})
+	if len(answer.GetMounts()) == 0 {
+		return "", err
 	}
-	return upperDirOption(answer.GetMounts()[0].GetOptions())
+	return upperDirOption(answer.GetMounts()[0].GetOptions()), nil
 }
 
 // mountedUpperDir reads the layer from a running container's root mount.

@@ -9,8 +9,10 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 )
 
 const (
@@ -78,4 +80,13 @@ func (u *underlay) close() error {
 
 func (u *underlay) request(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), underlayTimeout)
+}
+
+func absent(err error) bool { return status.Code(err) == codes.NotFound }
+
+func unlessAbsent(err error) error {
+	if absent(err) {
+		return nil
+	}
+	return err
 }

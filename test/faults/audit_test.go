@@ -177,7 +177,7 @@ func (n node) hostPortRules() []string {
 
 func podFiles(root string) []string {
 	return glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
-		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*", "/run/containerd/runc/*/*")
+		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*", "/run/containerd/runc/*/*", "/run/containerd/s/*")
 }
 
 func glob(patterns ...string) []string {

@@ -27,22 +27,22 @@ const (
 	longestDelay = 100 * time.Millisecond
 )
 
-// daemonsOwnDebris is what a killed daemon can leave, and no client of it can find or free.
-func daemonsOwnDebris() []string {
-	var debris []string
-	if testbed.IsDocker() {
-		// The layer of a container whose create never got as far as an answer or a label, and the mount on which it is filled.
-		debris = append(debris, "daemon: lease ", "daemon: snapshot ", "layer or spool: ", "mount: /var/tmp/containerd-mount")
+// oldDaemonsDebris is what the distribution's daemons can leave when killed, and no client can free. With the
+// latest stack nothing is excused.
+func oldDaemonsDebris() []string {
+	if testbed.IsLatest() {
+		return nil
 	}
-	if !testbed.IsLatest() {
-		// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
-		debris = append(debris, "file: /run/containerd/io.containerd.runtime.v2.task/")
+	// containerd 1.6 tries at each start to remove a half-written bundle, and fails.
+	return append(graphDriverDebris(), "file: /run/containerd/io.containerd.runtime.v2.task/")
+}
+
+// graphDriverDebris is the half-made layer of a create, where Docker keeps layers under its own directory.
+func graphDriverDebris() []string {
+	if testbed.IsLatest() || !testbed.IsDocker() {
+		return nil
 	}
-	if testbed.IsDocker() && !testbed.IsLatest() {
-		// Docker 20.10 fills a layer under its own directory, and on containerd 1.6 can strand a shim or a record.
-		debris = append(debris, "mount: /var/lib/docker/overlay2/", "process: shim ", "daemon: container ")
-	}
-	return debris
+	return []string{"layer or spool: ", "mount: /var/lib/docker/overlay2/"}
 }
 
 // TestChaos churns pods, each checked against a model at every step, while the server and the daemon
@@ -54,7 +54,7 @@ func TestChaos(t *testing.T) {
 		(&chaos{node: use(t)}).run(seed, kills/2)
 	})
 	t.Run("the server and the daemon", func(t *testing.T) {
-		(&chaos{node: use(t, daemonsOwnDebris()...), killsDaemon: true}).run(seed+1, kills-kills/2)
+		(&chaos{node: use(t, oldDaemonsDebris()...), killsDaemon: true}).run(seed+1, kills-kills/2)
 	})
 }
 

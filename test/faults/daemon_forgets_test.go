@@ -1,15 +1,9 @@
 package faults
 
 import (
-	"crypto/sha256"
 	"errors"
-	"fmt"
-	"net"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -45,33 +39,36 @@ func TestExitThatTheDaemonForgot(t *testing.T) {
 	assert.WithinRange(t, time.Unix(0, end.GetFinishedAt()), earliest, latest)
 }
 
+// killDaemonAfter kills the daemon when it has done a step of the call, and before it has answered.
+func (i *interceptor) killDaemonAfter(matches func(step) bool, call func() error, meanwhile func()) {
+	n := i.n
+	n.t.Helper()
+	held := i.holdThen(matches, errDaemonDead)
+	result := inBackground(call)
+	held.waitCaught()
+	meanwhile()
+	n.Daemon.Kill()
+	n.waitNotReady()
+	held.release()
+	require.Error(n.t, result())
+	i.lift()
+}
+
+func dockerStateOf(id string) string { return "/var/lib/docker/containers/" + id + "/config.v2.json" }
+
 // cutStart kills the daemon once the container runs, before the answer to its start. dockerd starts
 // a process before it saves that it has, so its record is put back to what it was.
 func (n node) cutStart(cues cues, script string) *testbed.Container {
 	t, steps := n.t, n.intercept()
 	c := n.RunPod().Create(cues.script("echo ran >>/cues/runs; echo up; signal printed; " + script))
-	dockerState := fmt.Sprintf("/var/lib/docker/containers/%s/config.v2.json", c.ID)
+	dockerState := dockerStateOf(c.ID)
 	beforeStart, err := os.ReadFile(dockerState)
 	require.Equal(t, testbed.IsDocker(), err == nil, err)
 
-	reached, released := make(chan struct{}), make(chan struct{})
-	steps.set(func(s step) error {
-		if !after(startStep(), c.ID)(s) {
-			return nil
-		}
-		close(reached)
-		<-released
-		return errors.New("the daemon is dead")
+	steps.killDaemonAfter(after(startStep(), c.ID), func() error { return n.startContainer(n.ctx(), c.ID) }, func() {
+		cues.awaitPrinted()
+		c.WaitOutput("up")
 	})
-	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
-	<-reached
-	cues.awaitPrinted()
-	c.WaitOutput("up")
-	n.Daemon.Kill()
-	n.waitNotReady()
-	close(released)
-	require.Error(t, start())
-	steps.lift()
 	if testbed.IsDocker() {
 		require.NoError(t, os.WriteFile(dockerState, beforeStart, 0o600))
 	}
@@ -102,59 +99,6 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 		n.waitUntil("the container to show as running", func() bool { return c.Status().GetState() == running })
 	}
 	n.requireRanOnce(c, cues)
-}
-
-// An OCI runtime that is killed as it creates a container keeps the ID, and refuses it from then on.
-func TestIDThatTheOCIRuntimeKept(t *testing.T) {
-	n := use(t)
-	pod := n.RunPod()
-	pod.Start()
-	started, removed := pod.Create(testbed.Command("echo", "up")), pod.Create()
-	if !testbed.IsDocker() {
-		for _, c := range []*testbed.Container{started, removed} {
-			require.NoError(t, os.Mkdir("/run/containerd/runc/k8s.io/"+c.ID, 0o711))
-		}
-	}
-	require.NoError(t, n.startContainer(n.ctx(), started.ID))
-	assert.Zero(t, started.WaitExit().GetExitCode())
-	removed.Remove()
-	assert.NoDirExists(t, "/run/containerd/runc/k8s.io/"+removed.ID)
-}
-
-// The stand-in is a shim that hung as it started: it holds the pod's socket, and never answers.
-func TestShimThatHungAsItStarted(t *testing.T) {
-	n := use(t)
-	pod := n.RunPod()
-	first := pod.Create()
-	if !testbed.IsDocker() { // There the pause container has already made the pod's shim.
-		require.NoError(t, os.MkdirAll("/run/containerd/s", 0o700))
-		listener := n.listen(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(testbed.ContainerdSocket+"/k8s.io/"+pod.ID)))).(*net.UnixListener)
-		socket, err := listener.File()
-		require.NoError(t, err)
-		listener.SetUnlinkOnClose(false)
-		shim := exec.CommandContext(t.Context(), "sh", "-c", "kill -STOP $$", "-namespace", "k8s.io", "-id", first.ID)
-		shim.Args[0], shim.ExtraFiles = "containerd-shim-runc-v2", []*os.File{socket}
-		require.NoError(t, errors.Join(shim.Start(), socket.Close(), listener.Close()))
-		go func() { _ = shim.Wait() }()
-	}
-	first.Remove()
-	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
-}
-
-// containerd names a snapshot's directory before it saves that the number is taken.
-func TestSnapshotThatTheDaemonForgot(t *testing.T) {
-	const snapshots = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots/"
-	// dockerd keeps the empty lease of the create that failed, and does not say under which ID.
-	n := use(t, onBackend([]string{"daemon: lease "}, nil)...)
-	pod := n.RunPod()
-	pod.Start()
-	latest := 0
-	for _, dir := range glob(snapshots + "*") {
-		number, _ := strconv.Atoi(filepath.Base(dir))
-		latest = max(latest, number)
-	}
-	require.NoError(t, os.MkdirAll(fmt.Sprint(snapshots, latest+1, "/fs"), 0o700))
-	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
 }
 
 // Undoing a start kills the process that was waiting for it, which is no exit of the container.

@@ -26,6 +26,8 @@ import (
 var (
 	apiPrefix = regexp.MustCompile(`^/v[0-9.]+`)
 	daemonID  = regexp.MustCompile(`[0-9a-f]{64}`)
+	// errDaemonDead, from a hook, closes Docker's connection with no answer.
+	errDaemonDead = errors.New("the daemon is dead")
 )
 
 type roundTripper func(*http.Request) (*http.Response, error)
@@ -42,6 +44,9 @@ func (i *interceptor) proxyDocker(listener net.Listener) {
 		FlushInterval: -1,
 		ErrorLog:      log.New(io.Discard, "", 0),
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			if errors.Is(err, errDaemonDead) {
+				panic(http.ErrAbortHandler)
+			}
 			http.Error(w, err.Error(), http.StatusInternalServerError)
 		},
 	}

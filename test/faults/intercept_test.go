@@ -98,15 +98,19 @@ type hold struct {
 }
 
 // hold keeps every matching step waiting until the release. It is then passed on, even if the server has gone.
-func (i *interceptor) hold(matches func(step) bool) *hold {
+func (i *interceptor) hold(matches func(step) bool) *hold { return i.holdThen(matches, nil) }
+
+// holdThen is hold, and the steps then fail with a verdict that is not nil.
+func (i *interceptor) holdThen(matches func(step) bool, verdict error) *hold {
 	released := make(chan struct{})
 	h := &hold{n: i.n, release: sync.OnceFunc(func() { close(released) })}
 	i.set(func(s step) error {
-		if matches(s) {
-			h.caught.Add(1)
-			<-released
+		if !matches(s) {
+			return nil
 		}
-		return nil
+		h.caught.Add(1)
+		<-released
+		return verdict
 	})
 	i.n.t.Cleanup(h.release)
 	return h
