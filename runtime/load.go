@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -55,7 +56,25 @@ func (s *Service) load() error {
 			s.unread.homeless[record.GetKey()] = record
 		}
 	}
+	s.resumeLogs()
 	return nil
+}
+
+// resumeLogs does not wait for a log whose filesystem hangs. That holds up only its own container.
+func (s *Service) resumeLogs() {
+	var jobs []func()
+	_, containers := s.registry.all()
+	for _, c := range containers {
+		jobs = append(jobs, func() {
+			_ = c.lock.exclusive(context.Background(), func() error {
+				if c.view.Load().live() {
+					s.resumeLog(c)
+				}
+				return nil
+			})
+		})
+	}
+	runWhileMoving(jobs)
 }
 
 func (s *Service) restorePod(record *statev1.Pod, used bool) *pod {
@@ -82,9 +101,6 @@ func (s *Service) restoreContainer(p *pod, record *statev1.Container) *container
 	}
 	if v.GetStartedAt() != 0 {
 		s.options.Stats.Track(v.GetId(), int(v.GetPid()), v.GetLayerDir())
-	}
-	if v.live() {
-		s.resumeLog(c)
 	}
 	s.registry.addContainer(c)
 	return c

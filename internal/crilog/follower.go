@@ -137,6 +137,7 @@ func (f *Follower) saveLater() {
 			f.saveTimer = nil
 			f.transcoder.save()
 			f.saveLater()
+			f.wake() // Nothing else would notice that a quiet container's reopen was undone.
 		}
 	})
 }

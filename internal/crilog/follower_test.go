@@ -90,6 +90,31 @@ func TestShutdownAndResume(t *testing.T) {
 	})
 }
 
+func TestUndoneReopenOfAQuietContainer(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "plain")
+	f := r.follow()
+	r.renameLog()
+	require.NoError(t, f.Reopen())
+	r.print(stdout, "into the new file\n")
+	r.awaitLogged(stdout, "into the new file\n")
+	r.renameLogBack()
+	r.awaitLogged(stdout, "into the new file\n")
+}
+
+func TestShutdownPassesOverAHungLog(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "plain")
+	m, err := NewManager(r.counters())
+	require.NoError(t, err)
+	f, err := m.Follow(r.source, r.logDir, "app/0.log", r.cursorFile)
+	require.NoError(t, err)
+	f.io.Lock() // As a write that does not return holds it.
+	require.ErrorContains(t, m.Close(), "does not answer")
+	f.io.Unlock()
+	<-f.done
+}
+
 func TestExitedContainersLogHasItsName(t *testing.T) {
 	r := newRig(t, "plain")
 	r.transcoder().close()

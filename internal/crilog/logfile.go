@@ -99,6 +99,19 @@ func (n logName) find(id fileID) *logFile {
 	return nil
 }
 
+// renamedBack opens a file that was the log, if it has the log's name again.
+func (n logName) renamedBack(id fileID) *logFile {
+	old := n.find(id)
+	if old == nil {
+		return nil
+	}
+	if _, same := n.holds(old); !same {
+		old.close()
+		return nil
+	}
+	return old
+}
+
 func inodeOf(entry fs.DirEntry) uint64 {
 	if info, err := entry.Info(); err == nil {
 		if stat, ok := info.Sys().(*syscall.Stat_t); ok {
@@ -130,6 +143,25 @@ func (l *logFile) write(records []byte) (int, error) {
 	whole := bytes.LastIndexByte(records[:n], '\n') + 1
 	l.torn = int64(n - whole)
 	return whole, errors.Join(err, l.mend())
+}
+
+func (l *logFile) unlinked() bool {
+	var stat syscall.Stat_t
+	return syscall.Fstat(int(l.file.Fd()), &stat) == nil && stat.Nlink == 0
+}
+
+// continueWith puts all of next after the first end bytes. What follows them is from an earlier try.
+func (l *logFile) continueWith(next *logFile, end int64) error {
+	size, err := l.size()
+	if err != nil {
+		return err
+	}
+	l.torn = max(size-end, 0)
+	length, err := next.size()
+	if err = errors.Join(err, l.mend()); err == nil {
+		_, err = io.Copy(l.file, io.NewSectionReader(next.file, 0, length))
+	}
+	return err
 }
 
 func (l *logFile) mend() error {

@@ -1,13 +1,19 @@
 package crilog
 
 import (
+	"errors"
+	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/criserver/criserver/internal/errclass"
 )
+
+// suspendPatience keeps a hung filesystem from holding up a shutdown. A cursor that is not saved loses nothing.
+const suspendPatience = 3 * time.Second
 
 // Counters are told of the bytes written to logs, and of spooled bytes that never will be. Either may be nil.
 type Counters struct{ Written, Lost func(bytes int) }
@@ -93,8 +99,19 @@ func (m *Manager) Close() error {
 	if closed {
 		return nil
 	}
+	suspended := make(chan struct{}, len(followers))
 	for _, f := range followers {
-		f.suspend()
+		go func() {
+			f.suspend()
+			suspended <- struct{}{}
+		}()
+	}
+	for left := len(followers); left > 0; left-- {
+		select {
+		case <-suspended:
+		case <-time.After(suspendPatience):
+			return errors.Join(fmt.Errorf("the filesystem of %d logs does not answer", left), m.watcher.close())
+		}
 	}
 	return m.watcher.close()
 }

@@ -27,7 +27,7 @@ func TestEachLineOnceWhateverHappens(t *testing.T) {
 				r.maxSize = 20 << 10
 				s := scenario{rig: r, random: rand.New(rand.NewPCG(seed, 0)), run: r.transcoder()}
 				actions := []func(){
-					s.output, s.output, s.output, s.output, s.copy, s.copy, s.copy, s.save, s.rotate,
+					s.output, s.output, s.output, s.output, s.copy, s.copy, s.copy, s.save, s.rotate, s.loseReply,
 					s.crash, s.crashInWrite, s.crashBeforeReopen, s.crashInReopen, s.crashBeforeReply, s.restartBeforeReopen,
 				}
 				for range 120 {
@@ -85,6 +85,16 @@ func (s *scenario) rotate() {
 	s.renameLog()
 	s.copy()
 	require.NoError(s.t, s.run.reopen())
+}
+
+// loseReply is a reopen that kubelet undoes while the server stays up.
+func (s *scenario) loseReply() {
+	s.rotate()
+	s.output()
+	s.copy()
+	s.save()
+	s.renameLogBack()
+	s.copy()
 }
 
 // down kills the server, lets things happen, and starts it again.

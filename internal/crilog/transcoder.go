@@ -70,13 +70,7 @@ func (t *transcoder) open() error {
 func (t *transcoder) resumeLog(saved cursor) (err error) {
 	from := saved.Current
 	if t.log = t.name.find(from.Log); t.log == nil {
-		if old := t.name.find(saved.Rotated.Log); old != nil {
-			if _, renamedBack := t.name.holds(old); renamedBack {
-				t.log, from = old, saved.Rotated
-			} else {
-				old.close()
-			}
-		}
+		t.log, from = t.name.renamedBack(saved.Rotated.Log), saved.Rotated
 	}
 	if t.log != nil {
 		t.at = from.At
@@ -102,6 +96,9 @@ func (t *transcoder) pass(line []byte) {
 
 // step copies one batch, and reports whether there may be more.
 func (t *transcoder) step(final bool) (bool, error) {
+	if err := t.followRenameBack(); err != nil {
+		return false, fmt.Errorf("return to the previous log file: %w", err)
+	}
 	b := takeBatch()
 	defer b.release()
 	before := t.at
@@ -164,6 +161,26 @@ func (t *transcoder) reopen() error {
 	}
 	t.log.close()
 	t.log = log
+	t.save()
+	return nil
+}
+
+// followRenameBack returns to the previous file, with all that was written since, if kubelet has
+// renamed that over the new one. It does so when it misses the answer to a reopen.
+func (t *transcoder) followRenameBack() error {
+	if t.log == nil || !t.log.unlinked() {
+		return nil
+	}
+	old := t.name.renamedBack(t.rotated.Log)
+	if old == nil {
+		return nil
+	}
+	if err := old.continueWith(t.log, t.rotated.LogSize); err != nil {
+		old.close()
+		return err
+	}
+	t.log.close()
+	t.log = old
 	t.save()
 	return nil
 }

@@ -215,6 +215,26 @@ func TestStuckMountSource(t *testing.T) {
 	})
 }
 
+func TestStuckLogDirectory(t *testing.T) {
+	n := use(t)
+	cues := n.newCues()
+	pod := n.RunPod()
+	c := pod.Start(cues.script("echo before; await go; echo after"))
+	c.WaitOutput("before")
+	revive := n.deadMount(pod.Config.GetLogDirectory())
+	for _, end := range []func(){n.Server.Kill, n.Server.Stop} {
+		end()
+		n.Server.Start()
+		n.waitStuckOnDeadMount()
+		n.requireUndisturbed(pod)
+	}
+	revive()
+	cues.signal("go")
+	require.Zero(t, c.WaitExit().GetExitCode())
+	c.WaitOutput("after")
+	assert.Equal(t, "before\nafter\n", stdoutOf(c))
+}
+
 // Debris that the daemon cannot remove must not keep the server from taking stock of the rest.
 func TestStuckRemovalOfDebris(t *testing.T) {
 	n := use(t)
