@@ -84,7 +84,7 @@ const exitPatience = time.Second
 
 func removeGroup(dir string, deadline time.Time) {
 	for errors.Is(unix.Rmdir(dir), unix.EBUSY) && time.Now().Before(deadline) {
-		if listed, err := os.ReadFile(dir + "/cgroup.procs"); err != nil || len(listed) > 0 {
+		if listed, err := os.ReadFile(dir + "/cgroup.procs"); err != nil || len(listed) > 0 || len(appendChildren(nil, dir)) > 0 {
 			return
 		}
 		time.Sleep(2 * time.Millisecond)

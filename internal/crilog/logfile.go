@@ -76,40 +76,50 @@ func openLog(root *os.Root, path string, flags int) (*logFile, error) {
 	return &logFile{file: file, id: id}, nil
 }
 
-// find opens the file that was the log, under its own name or one that it was rotated to.
-func (n logName) find(id fileID) *logFile {
+// find opens the file that was the log, under its own name or one that it was rotated to. It returns
+// nil only for a file that is known to be gone, since a new start would repeat its lines.
+func (n logName) find(id fileID) (*logFile, error) {
 	root, err := os.OpenRoot(n.dir)
 	if err != nil {
-		return nil
+		return nil, unlessGone(err)
 	}
 	defer func() { _ = root.Close() }()
 	dir, base := filepath.Dir(n.path), filepath.Base(n.path)
-	entries, _ := fs.ReadDir(root.FS(), dir)
+	entries, err := fs.ReadDir(root.FS(), dir)
 	for _, entry := range entries {
 		if !strings.HasPrefix(entry.Name(), base) && inodeOf(entry) != id.Inode {
 			continue
 		}
-		if log, err := openLog(root, filepath.Join(dir, entry.Name()), 0); err == nil {
-			if log.id == id {
-				return log
-			}
-			log.close()
+		log, openErr := openLog(root, filepath.Join(dir, entry.Name()), 0)
+		if openErr == nil && log.id == id {
+			return log, nil
+		}
+		log.close()
+		if entry.Type().IsRegular() {
+			err = errors.Join(unlessGone(err), unlessGone(openErr))
 		}
 	}
-	return nil
+	return nil, unlessGone(err)
+}
+
+func unlessGone(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 // renamedBack opens a file that was the log, if it has the log's name again.
-func (n logName) renamedBack(id fileID) *logFile {
-	old := n.find(id)
+func (n logName) renamedBack(id fileID) (*logFile, error) {
+	old, err := n.find(id)
 	if old == nil {
-		return nil
+		return nil, err
 	}
 	if _, same := n.holds(old); !same {
 		old.close()
-		return nil
+		return nil, nil
 	}
-	return old
+	return old, nil
 }
 
 func inodeOf(entry fs.DirEntry) uint64 {

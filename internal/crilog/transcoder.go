@@ -69,8 +69,12 @@ func (t *transcoder) open() error {
 
 func (t *transcoder) resumeLog(saved cursor) (err error) {
 	from := saved.Current
-	if t.log = t.name.find(from.Log); t.log == nil {
-		t.log, from = t.name.renamedBack(saved.Rotated.Log), saved.Rotated
+	if t.log, err = t.name.find(from.Log); t.log == nil && err == nil {
+		from = saved.Rotated
+		t.log, err = t.name.renamedBack(from.Log)
+	}
+	if err != nil {
+		return fmt.Errorf("look for the log: %w", err)
 	}
 	if t.log != nil {
 		t.at = from.At
@@ -171,9 +175,9 @@ func (t *transcoder) followRenameBack() error {
 	if t.log == nil || !t.log.unlinked() {
 		return nil
 	}
-	old := t.name.renamedBack(t.rotated.Log)
+	old, err := t.name.renamedBack(t.rotated.Log)
 	if old == nil {
-		return nil
+		return err
 	}
 	if err := old.continueWith(t.log, t.rotated.LogSize); err != nil {
 		old.close()

@@ -81,9 +81,14 @@ func (g Group) Dismiss(ctx context.Context, id string) {
 // task, and cannot delete one whose bundle the daemon has removed.
 func (g Group) End(ctx context.Context) {
 	for _, socket := range g.sockets() {
+		log := logrus.WithField("group", g.Name)
 		if staysOpen(ctx, socket) {
-			logrus.WithField("group", g.Name).Info("Ending a shim that has outlived its containers")
 			g.kill(holds(socket))
+			if staysOpen(ctx, socket) {
+				log.Warn("A shim has outlived its containers, and is left because something still runs under it")
+				continue
+			}
+			log.Info("Ended a shim that had outlived its containers")
 		}
 		_ = os.Remove(socket)
 	}

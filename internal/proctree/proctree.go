@@ -3,11 +3,13 @@ package proctree
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,12 +27,28 @@ func Kill(pid int, containerID string) error {
 	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
 }
 
-// KillChildless kills the processes that have no child, and are chosen.
+// KillListed kills the container's processes until list names none, or for a second at most.
+func KillListed(ctx context.Context, containerID string, list func() []int) {
+	for deadline := time.Now().Add(time.Second); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+		killed := false
+		for _, pid := range list() {
+			if handle, err := Open(pid, containerID); err == nil {
+				killed = handle.Signal(unix.SIGKILL) == nil || killed
+				handle.Close()
+			}
+		}
+		if !killed {
+			return
+		}
+	}
+}
+
+// KillChildless kills the processes that have no live child, and are chosen.
 func KillChildless(chosen func(pid int, args []string) bool) error {
 	processes, err := listProcesses()
 	parents := map[int]bool{}
 	for _, p := range processes {
-		parents[p.parent] = true
+		parents[p.parent] = parents[p.parent] || !p.zombie
 	}
 	for _, p := range processes {
 		cmdline, _ := os.ReadFile(procFile(p.pid, "cmdline"))
@@ -121,6 +139,7 @@ type process struct {
 	pid, parent, group, session int
 	// started, in clock ticks since boot, tells a process from a later one with its PID.
 	started string
+	zombie  bool
 }
 
 func listProcesses() ([]process, error) {
@@ -146,7 +165,7 @@ func readProcess(pid int) (process, bool) {
 	}
 	// The command's name comes first, in parentheses, and may hold any text.
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-	const parent, group, session, started = 1, 2, 3, 19
+	const state, parent, group, session, started = 0, 1, 2, 3, 19
 	if len(fields) <= started {
 		return process{}, false
 	}
@@ -154,7 +173,7 @@ func readProcess(pid int) (process, bool) {
 		n, _ := strconv.Atoi(string(fields[field]))
 		return n
 	}
-	return process{pid, number(parent), number(group), number(session), string(fields[started])}, true
+	return process{pid, number(parent), number(group), number(session), string(fields[started]), string(fields[state]) == "Z"}, true
 }
 
 func procFile(pid int, name string) string { return "/proc/" + strconv.Itoa(pid) + "/" + name }

@@ -5,17 +5,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"github.com/containerd/containerd/v2/defaults"
-	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/lostshim"
+	"github.com/criserver/criserver/internal/proctree"
 )
-
-// strayPatience is how long SIGKILL may take.
-const strayPatience = time.Second
 
 // Our death cancels a task's create, and the shim then kills the OCI runtime halfway. These free what
 // that can leave. The daemon must have no task for the container.
@@ -57,12 +53,8 @@ func killStrays(ctx context.Context, c *container, p *plan) {
 		return
 	}
 	group, _ := cgroupPath(p.cgroupsPath)
-	poll(ctx, strayPatience, func() bool {
-		pids, _ := cgroup.At(group).Processes()
-		killed := false
-		for _, pid := range pids {
-			killed = signalDirectly(pid, c.id, unix.SIGKILL) || killed
-		}
-		return !killed
+	proctree.KillListed(ctx, c.id, func() []int {
+		pids, _ := cgroup.At(group).Processes() // The cgroup is usually gone.
+		return pids
 	})
 }

@@ -3,11 +3,11 @@ package docker
 import (
 	"context"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // strays are the processes in a container, of which Docker says that it has none. A daemon that is
@@ -22,9 +22,7 @@ func (r record) strays(id string) []int {
 }
 
 func (r record) killStrays(ctx context.Context, id string) {
-	for _, pid := range r.strays(id) {
-		signalDirectly(ctx, pid, id, syscall.SIGKILL)
-	}
+	proctree.KillListed(ctx, id, func() []int { return r.strays(id) })
 }
 
 // hasRun looks for traces of a start that do not depend on Docker's memory.

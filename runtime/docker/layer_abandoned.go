@@ -66,7 +66,7 @@ func (d *daemon) startTime() time.Time {
 	return time.Unix(stat.Btime.Sec, int64(stat.Btime.Nsec))
 }
 
-// freeAbandonedLayers goes by leases: dockerd takes one, named by the container's ID, before all else.
+// freeAbandonedLayers goes by leases: dockerd takes one, named by the container's ID, before any snapshot.
 func (d *daemon) freeAbandonedLayers(ctx context.Context, began time.Time, window time.Duration) error {
 	listing, cancel := d.underlay.request(ctx)
 	defer cancel()
@@ -101,6 +101,16 @@ func (d *daemon) isAbandoned(ctx context.Context, id string) (bool, error) {
 	}
 	asking, cancel := d.underlay.request(ctx)
 	defer cancel()
+	held, err := leases.NewLeasesClient(d.underlay.conn).ListResources(asking, &leases.ListResourcesRequest{ID: id})
+	if err != nil {
+		return false, unlessAbsent(err)
+	}
+	// A live container's image volume has such a lease too, but no init snapshot.
+	if len(held.GetResources()) > 0 && !slices.ContainsFunc(held.GetResources(), func(resource *leases.Resource) bool {
+		return resource.GetType() == "snapshots/"+d.info.Driver && strings.HasPrefix(resource.GetID(), id+"-init")
+	}) {
+		return false, nil
+	}
 	if _, err := containers.NewContainersClient(d.underlay.conn).Get(asking, &containers.GetContainerRequest{ID: id}); !absent(err) {
 		return false, err
 	}
