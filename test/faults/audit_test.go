@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -21,6 +22,10 @@ const (
 	// leakPatience covers two of the server's periodic clean-ups.
 	leakPatience = 70 * time.Second
 )
+
+// scratchLease matches the random IDs of leases that dockerd takes for a moment: in a request, or to make
+// containerd collect garbage for BuildKit. They are no pod's, and a snapshot that one held would count.
+var scratchLease = regexp.MustCompile(`^\d+-[\w-]{4}$`)
 
 // auditFromHere returns a check that the node comes back to holding no more than it does now.
 // Items that begin with one of excused are logged, and do not count.
@@ -103,10 +108,8 @@ func (n node) daemonObjects() []string {
 		add("volume", n.Docker("volume", "ls", "--quiet"))
 	}
 	add("container", n.Ctr("containers", "ls", "--quiet"))
-	for line := range strings.Lines(n.Ctr("leases", "ls")) {
-		// dockerd cannot delete the temporary lease of a request whose client has died. containerd expires it,
-		// and a snapshot that it held would show below.
-		if id := strings.Fields(line)[0]; id != "ID" && (!testbed.IsDocker() || !strings.Contains(line, "containerd.io/gc.expire=")) {
+	for id := range strings.FieldsSeq(n.Ctr("leases", "ls", "--quiet")) {
+		if !testbed.IsDocker() || !scratchLease.MatchString(id) {
 			add("lease", id)
 		}
 	}
