@@ -127,9 +127,6 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 	}
 
 	sysctls := pause.Pod.Config.GetLinux().GetSysctls()
-	if cmp.Or(sysctls["kernel.hostname"], sysctls["kernel/hostname"]) != "" {
-		return nil, errclass.Unsupported.Errorf("linux.sysctls: kernel.hostname would not reach the containers on Docker; set hostname")
-	}
 	if !d.onHost(pause.Pod.Handler) {
 		host.Sysctls = sysctls
 	}
