@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -57,6 +58,22 @@ func TestStreamingExecSyncDoesNotWaitForABackgroundChild(t *testing.T) {
 	assert.Zero(t, response.GetExitCode())
 	assert.Equal(t, "done\n", string(response.GetStdout()))
 	assert.Zero(t, container.Exec("pgrep", "--full", "sleep 7004").ExitCode, "the child of a command that succeeded lives on")
+}
+
+// Docker reports such an exit two seconds late, which here is past the timeout. The test is not
+// parallel, so that no other holds up the command's last second.
+func TestStreamingExecSyncThatExitsJustBeforeItsTimeout(t *testing.T) {
+	n := testbed.Use(t)
+	container := n.RunPod().Start()
+	// The container's clock counts whole seconds, so the call is timed to put the exit on one.
+	const timeout, margin = 8 * time.Second, 1800 * time.Millisecond
+	exit := time.Now().Add(timeout).Truncate(time.Second)
+	time.Sleep(time.Until(exit.Add(margin - timeout)))
+	script := fmt.Sprintf("sleep 7005 & until [ $(date +%%s) -ge %d ]; do sleep 0.02; done; echo done; exit 3", exit.Unix())
+	response, err := streamSync(streamContext(t), n.Client, container, int64(timeout.Seconds()), script)
+	require.NoError(t, err)
+	assert.EqualValues(t, 3, response.GetExitCode())
+	assert.Equal(t, "done\n", string(response.GetStdout()))
 }
 
 func streamPeakKiB(t *testing.T, pid int) (peak int) {
