@@ -20,8 +20,8 @@ import (
 	"github.com/criserver/criserver/internal/proctree"
 )
 
-// cancelGrace is how long a cancelled exec waits to see its process killed.
-const cancelGrace = time.Second
+// cancelGrace is how long a cancelled exec waits to see its process killed, or its output drained.
+const cancelGrace = 2 * drainPatience
 
 // An execution is one command in a container.
 type execution struct {
@@ -40,7 +40,8 @@ type execResult struct {
 	err  error
 }
 
-// Exec implements backend.Backend.
+// Exec implements backend.Backend. A command that has exited by the deadline is no timeout, even if
+// its output ends only afterwards.
 func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams) (int, error) {
 	daemon, c, p, err := b.open(ctx, ref)
 	if err != nil {
@@ -71,19 +72,20 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 		result <- execResult{code, err}
 		e.delete(ctx)
 	}()
+	var outcome execResult
 	select {
-	case outcome := <-result:
-		if outcome.err != nil && ctx.Err() != nil {
+	case outcome = <-result:
+	case <-ctx.Done():
+		select {
+		case outcome = <-result:
+		case <-time.After(cancelGrace):
 			return 0, ctx.Err()
 		}
-		return outcome.code, outcome.err
-	case <-ctx.Done():
 	}
-	select {
-	case <-result:
-	case <-time.After(cancelGrace):
+	if outcome.err != nil && ctx.Err() != nil {
+		return 0, ctx.Err()
 	}
-	return 0, ctx.Err()
+	return outcome.code, outcome.err
 }
 
 func (e *execution) run(ctx context.Context, scratch string) (int, error) {
@@ -106,6 +108,9 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 	}
 	for _, output := range e.outputs {
 		<-output.done
+	}
+	if end.err == nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return end.code, nil
 	}
 	return end.code, context.Cause(ctx)
 }

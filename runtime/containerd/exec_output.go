@@ -55,7 +55,8 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 		case late:
 			n = readNow(p.fifo, buffer[:])
 		}
-		if ctx.Err() != nil || n == 0 {
+		// A deadline does not end this: the command may have exited in time.
+		if errors.Is(ctx.Err(), context.Canceled) || n == 0 {
 			return
 		}
 		if draining {
