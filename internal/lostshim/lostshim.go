@@ -31,6 +31,7 @@ const (
 	answerPatience = 3 * time.Second
 	// leavePatience is how long a shim with no task gets to leave by itself.
 	leavePatience = time.Second
+	killRounds    = 5
 )
 
 var errSilent = errors.New("the shim does not answer")
@@ -81,17 +82,24 @@ func (g Group) Dismiss(ctx context.Context, id string) {
 // task, and cannot delete one whose bundle the daemon has removed.
 func (g Group) End(ctx context.Context) {
 	for _, socket := range g.sockets() {
-		log := logrus.WithField("group", g.Name)
-		if staysOpen(ctx, socket) {
-			g.kill(holds(socket))
-			if staysOpen(ctx, socket) {
-				log.Warn("A shim has outlived its containers, and is left because something still runs under it")
-				continue
-			}
-			log.Info("Ended a shim that had outlived its containers")
+		if !staysOpen(ctx, socket) || g.killListener(ctx, socket) {
+			_ = os.Remove(socket)
 		}
-		_ = os.Remove(socket)
 	}
+}
+
+// killListener tries more than once: a shim can be slow to die, or have a runc as its child for a moment.
+func (g Group) killListener(ctx context.Context, socket string) (ended bool) {
+	log := logrus.WithField("group", g.Name)
+	for range killRounds {
+		g.kill(holds(socket))
+		if !staysOpen(ctx, socket) {
+			log.Info("Ended a shim that had outlived its containers")
+			return true
+		}
+	}
+	log.Warn("A shim has outlived its containers, and is left because something still runs under it")
+	return false
 }
 
 // staysOpen reports whether something listens on the socket for longer than a shim takes to leave.

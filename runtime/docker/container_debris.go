@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/containerd/containerd/api/services/containers/v1"
 	"github.com/containerd/containerd/api/services/leases/v1"
@@ -16,6 +17,9 @@ import (
 	"github.com/criserver/criserver/internal/lostshim"
 	"github.com/criserver/criserver/internal/state"
 )
+
+// debrisTimeout allows for a busy node, since nothing tries again.
+const debrisTimeout = 10 * time.Second
 
 // clearDebris frees what outlives a container that Docker has removed, if dockerd was killed during
 // its life. All of it is named by the container's ID, and Docker's API no longer reaches it.
@@ -81,7 +85,7 @@ func (d *daemon) hasSaved(id string) bool {
 }
 
 func (u *underlay) removeTask(ctx context.Context, id string) error {
-	ctx, cancel := u.request(ctx)
+	ctx, cancel := u.requestWithin(ctx, debrisTimeout)
 	defer cancel()
 	records, processes := containers.NewContainersClient(u.conn), tasks.NewTasksClient(u.conn)
 	if _, err := records.Get(ctx, &containers.GetContainerRequest{ID: id}); err != nil {
@@ -97,7 +101,7 @@ func (u *underlay) removeTask(ctx context.Context, id string) error {
 
 // releaseLayer deletes the lease by which Docker keeps a container's snapshots.
 func (u *underlay) releaseLayer(ctx context.Context, id string) error {
-	ctx, cancel := u.request(ctx)
+	ctx, cancel := u.requestWithin(ctx, debrisTimeout)
 	defer cancel()
 	client := leases.NewLeasesClient(u.conn)
 	// Looking first spares each removal a wait for the database's one writer.

@@ -79,7 +79,11 @@ func (u *underlay) close() error {
 }
 
 func (u *underlay) request(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), underlayTimeout)
+	return u.requestWithin(ctx, underlayTimeout)
+}
+
+func (u *underlay) requestWithin(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), limit)
 }
 
 func absent(err error) bool { return status.Code(err) == codes.NotFound }
