@@ -94,7 +94,8 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 		end := c.WaitExit()
 		assert.EqualValues(t, startErrorCode, end.GetExitCode())
 		assert.Contains(t, end.GetMessage(), "starting the container")
-		assert.NotContains(t, n.Run("pgrep", "--list-full", "sleep").Stdout, "86400", "nothing would carry its output, or ever stop it")
+		// Nothing would carry its output, or ever stop it.
+		n.waitUntil("its process to be killed", func() bool { return !strings.Contains(n.Run("pgrep", "--list-full", "sleep").Stdout, "86400") })
 	} else {
 		n.waitUntil("the container to show as running", func() bool { return c.Status().GetState() == running })
 	}

@@ -99,7 +99,7 @@ func TestDaemonAway(t *testing.T) {
 
 			earliest := time.Now()
 			cues.signal("go")
-			n.waitGone(endingPID)
+			n.waitReaped(endingPID)
 			cues.awaitPrinted()
 			// The gap goes on, so that the time of the exit differs from that of the daemon's return.
 			time.Sleep(time.Second)

@@ -65,6 +65,9 @@ func TestSnapshotThatTheDaemonForgot(t *testing.T) {
 	n := use(t, onBackend([]string{"daemon: lease "}, nil)...)
 	pod := n.RunPod()
 	pod.Start()
+	// A collection that is still due would remove the directory, and might do so once it is in use.
+	n.Ctr("leases", "create", "--id", "collect")
+	n.Ctr("leases", "delete", "--sync", "collect")
 	latest := 0
 	for _, dir := range glob(snapshots + "*") {
 		number, _ := strconv.Atoi(filepath.Base(dir))

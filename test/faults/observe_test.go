@@ -112,6 +112,12 @@ func (n node) waitGone(pid int) {
 	n.waitUntil(fmt.Sprint("the end of process ", pid), func() bool { return !alive(pid) })
 }
 
+// waitReaped outlasts a zombie, since a shim takes the time of an exit as it reaps.
+func (n node) waitReaped(pid int) {
+	n.t.Helper()
+	n.waitUntil(fmt.Sprint("the reaping of process ", pid), func() bool { return len(glob(fmt.Sprint("/proc/", pid))) == 0 })
+}
+
 // requireUntouched checks that a container is still that process, and can be entered.
 func (n node) requireUntouched(c *testbed.Container, pid int) {
 	n.t.Helper()

@@ -33,7 +33,7 @@ func TestServerAwayHoldsUpNoOutput(t *testing.T) {
 	earliest := time.Now()
 	cues.signal("go")
 	cues.awaitPrinted()
-	n.waitGone(endingPID)
+	n.waitReaped(endingPID)
 	time.Sleep(time.Second) // The exit's time must differ from the restart's.
 	latest := time.Now()
 	n.Server.Start()

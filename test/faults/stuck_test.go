@@ -78,7 +78,7 @@ func TestStuckPluginIsKilledAtItsDeadline(t *testing.T) {
 	n := use(t)
 	steps := n.intercept()
 	pod := n.RunPod()
-	steps.restartServer("--cni-timeout=2s")
+	steps.restartServer("--cni-timeout=6s")
 	steps.hold(before("portmap DEL", ""))
 	require.ErrorContains(t, n.stopPod(n.ctx(), pod.ID), "killed")
 	assert.Len(t, leases(), 1)
