@@ -20,8 +20,8 @@ import (
 	"github.com/criserver/criserver/internal/proctree"
 )
 
-// cancelGrace is how long a cancelled exec waits to see its process killed, or its output drained.
-const cancelGrace = 2 * drainPatience
+// cancelGrace is how long a cancelled exec waits to see its process killed.
+const cancelGrace = time.Second
 
 // An execution is one command in a container.
 type execution struct {
@@ -76,9 +76,13 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	select {
 	case outcome = <-result:
 	case <-ctx.Done():
+		grace := cancelGrace
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			grace += drainPatience
+		}
 		select {
 		case outcome = <-result:
-		case <-time.After(cancelGrace):
+		case <-time.After(grace):
 			return 0, ctx.Err()
 		}
 	}
@@ -99,12 +103,14 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 		go output.run(ctx, abort)
 	}
 	end := <-e.ended
+	finish := (*outputPump).processEnded
 	if end.err != nil {
 		abort(failure("wait for the command", end.err))
 		e.kill(ctx, pid)
+		finish = (*outputPump).abandon
 	}
 	for _, output := range e.outputs {
-		output.processEnded()
+		finish(output)
 	}
 	for _, output := range e.outputs {
 		<-output.done

@@ -14,8 +14,9 @@ import (
 // After a command's exit its output normally ends within moments. It does not while a background
 // child holds it, and then one of these budgets runs out.
 const (
-	// drainPatience is the time spent waiting for more output. Time spent writing it is free.
-	drainPatience = 500 * time.Millisecond
+	// drainPatience is the time spent waiting for more output, which on a busy node the shim can be
+	// slow to copy. Time spent writing it is free.
+	drainPatience = 2 * time.Second
 	// drainBytes is more than the pipes between the command and us can hold.
 	drainBytes = 2 << 20
 )
@@ -24,10 +25,10 @@ var outputBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
 
 // An outputPump copies one stream of a command from its FIFO.
 type outputPump struct {
-	fifo  *os.File
-	to    io.Writer
-	ended atomic.Bool
-	done  chan struct{}
+	fifo             *os.File
+	to               io.Writer
+	ended, abandoned atomic.Bool
+	done             chan struct{}
 }
 
 func newOutputPump(fifo *os.File, to io.Writer) *outputPump {
@@ -50,6 +51,8 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 		}
 		n, err := p.fifo.Read(buffer[:])
 		switch late := errors.Is(err, os.ErrDeadlineExceeded); {
+		case p.abandoned.Load():
+			return
 		case late && !draining:
 			continue
 		case late:
@@ -74,6 +77,12 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 func (p *outputPump) processEnded() {
 	p.ended.Store(true)
 	_ = p.fifo.SetReadDeadline(time.Now().Add(drainPatience))
+}
+
+// abandon ends the copying at once.
+func (p *outputPump) abandon() {
+	p.abandoned.Store(true)
+	_ = p.fifo.SetReadDeadline(time.Now())
 }
 
 // discardRest empties and closes the FIFO.

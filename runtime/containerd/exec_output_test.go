@@ -46,6 +46,17 @@ func TestSlowReaderGetsAllOutputOfAnEndedCommand(t *testing.T) {
 	assert.Equal(t, len(printed), got.Len())
 }
 
+func TestOutputThatTheShimCopiesLateIsDelivered(t *testing.T) {
+	var got bytes.Buffer
+	require.NoError(t, pumpAfterExit(t, &got, func(pipe *os.File) {
+		time.AfterFunc(600*time.Millisecond, func() {
+			_, _ = pipe.WriteString("late")
+			_ = pipe.Close()
+		})
+	}))
+	assert.Equal(t, "late", got.String())
+}
+
 func TestTalkativeBackgroundChildIsCutOff(t *testing.T) {
 	var got bytes.Buffer
 	require.NoError(t, pumpAfterExit(t, &got, func(pipe *os.File) {

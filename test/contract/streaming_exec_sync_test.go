@@ -64,7 +64,7 @@ func TestStreamingExecSyncDoesNotWaitForABackgroundChild(t *testing.T) {
 func TestStreamingExecSyncThatExitsJustBeforeItsTimeout(t *testing.T) {
 	n := testbed.Use(t)
 	container := n.RunPod().Start()
-	const timeout, margin = 2 * time.Second, 450 * time.Millisecond
+	const timeout, margin = 3 * time.Second, time.Second
 	// On a busy machine the command itself can be late, and that is a true timeout.
 	testbed.Eventually(t, "an exit within the last moments", func() error {
 		// The container's clock counts whole seconds, so the call is timed to put the exit on one.
