@@ -36,7 +36,12 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 
 func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*backend.Image, error) {
 	asked := time.Now()
-	inspected, err := ask(d, "image_inspect", func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) })
+	inspect := func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) }
+	inspected, err := ask(d, "image_inspect", inspect)
+	// The containerd store says so of an image that is removed as it looks.
+	if says(err, "data changed during operation") {
+		inspected, err = ask(d, "image_inspect", inspect)
+	}
 	if err != nil {
 		d.lookups.drop(name)
 		return nil, err

@@ -19,6 +19,8 @@ import (
 // exitKilled is the exit code after SIGKILL.
 const exitKilled = 128 + 9
 
+const removalSignalLag = 250 * time.Millisecond
+
 // oomWatch gathers the kernel's own evidence of an OOM kill. Docker's flag is not enough: its shim
 // starts watching after the process starts, its event may trail the exit, and by the time Docker
 // reports the exit the cgroup is gone. All methods accept a nil watch.
@@ -68,7 +70,7 @@ func (w *oomWatch) settle(unexplainedKill bool) bool {
 		return false
 	}
 	w.once.Do(func() {
-		rang, counted := w.alarm.Load().close(), w.parent.close()
+		rang, counted := w.alarm.Load().close(unexplainedKill), w.parent.close()
 		w.verdict = unexplainedKill && (rang || counted)
 	})
 	return w.verdict
@@ -120,21 +122,27 @@ func (a *oomAlarm) listen(dir string) {
 	}
 }
 
-// close reports whether the alarm rang for an OOM.
-func (a *oomAlarm) close() bool {
+// close reports whether the alarm rang for an OOM. If one is suspected, it waits a moment for the
+// signal of the removal, which may lag and tells that a lone signal was not that one.
+func (a *oomAlarm) close(suspected bool) bool {
 	if a == nil {
 		return false
 	}
 	defer a.events.Close()
 	_ = a.events.SetReadDeadline(time.Unix(1, 0))
 	<-a.done
+	var count [8]byte
 	if raw, err := a.events.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
-			var count [8]byte
 			if _, err := unix.Read(int(fd), count[:]); err == nil {
 				a.signals += binary.NativeEndian.Uint64(count[:])
 			}
 		})
+	}
+	if suspected && !a.rang && a.signals == 1 {
+		_ = a.events.SetReadDeadline(time.Now().Add(removalSignalLag))
+		_, err := a.events.Read(count[:])
+		return err == nil
 	}
 	return a.rang || a.signals > 1
 }
