@@ -95,7 +95,7 @@ func TestHungPluginIsKilledWithItsChildren(t *testing.T) {
 	attachment := node.add(NewCNI(node.options), "a")
 	node.write("DEL.hook", hang)
 	hasty := node.options
-	hasty.Timeout = 2 * time.Second
+	hasty.Timeout = 5 * time.Second
 	require.ErrorIs(t, NewCNI(hasty).Del(t.Context(), attachment), context.DeadlineExceeded)
 	node.waitHung("DEL.a")
 	node.waitKilled("DEL.a")

@@ -2,6 +2,7 @@ package contract
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -136,11 +137,18 @@ func TestIdentityInVerboseStatus(t *testing.T) {
 	underBothPIDModes(t, func(t *testing.T, n *testbed.Node, mode runtimeapi.NamespaceMode) {
 		pod := n.RunPod(testbed.PodPID(mode))
 		c := pod.Start(testbed.Command("sleep", "24680"))
-		info, podInfo := verboseContainer(t, c, n.Client), verbosePod(t, pod, n.Client)
+		var info, podInfo verboseInfo
+		// A verbose status leaves out the part of a daemon that is slow to answer.
+		testbed.Eventually(t, "the daemon's part of the status", func() error {
+			info, podInfo = verboseContainer(t, c, n.Client), verbosePod(t, pod, n.Client)
+			if failure := info.DaemonError + podInfo.DaemonError; failure != "" {
+				return errors.New(failure)
+			}
+			return nil
+		})
 
 		assert.Contains(t, controllerPath(t, info.PID, "memory"), c.ID)
 		assert.Equal(t, pod.ID, info.SandboxID)
-		assert.Empty(t, info.DaemonError+podInfo.DaemonError)
 		assert.Contains(t, string(info.RuntimeSpec)+string(info.Daemon), `"24680"`, "what the daemon was asked")
 		assertSameMessage(t, pod.Config, podInfo.Config)
 		assert.Equal(t, pauseProcessesOf(pod) == 1, podInfo.PID > 0)

@@ -197,7 +197,6 @@ func TestLogsSurviveKillsAndRotations(t *testing.T) {
 }
 
 func TestLogsBeyondTheSpool(t *testing.T) {
-	t.Parallel()
 	const lines = 200_000
 	n := testbed.Use(t)
 	var flags []string

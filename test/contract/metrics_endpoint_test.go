@@ -28,7 +28,8 @@ type metricsEndpoint struct {
 // metricsServers numbers their ports, which are below those that the kernel hands out.
 var metricsServers atomic.Int32
 
-// metricsServer runs a server of the test's own, so that its counters start from zero.
+// metricsServer runs a server of the test's own, so that its counters start from zero. The test
+// must not be parallel: another server's pods would keep this one from being ready.
 func metricsServer(t *testing.T, n *testbed.Node, flags ...string) (*testbed.Server, metricsEndpoint) {
 	endpoint := metricsEndpoint{t, fmt.Sprintf("127.0.0.1:%d", 19400+metricsServers.Add(1))}
 	return n.NewServer(append(flags, "--metrics-bind-addr="+endpoint.address)...), endpoint
@@ -154,7 +155,6 @@ func TestMetricsAndProbesFollowTheDaemon(t *testing.T) {
 }
 
 func TestMetricsUnderCadvisorNames(t *testing.T) {
-	t.Parallel()
 	const path, odd = "/metrics/cadvisor", "a\"b\\c\nd}, é"
 	n := testbed.Use(t)
 	server, endpoint := metricsServer(t, n)

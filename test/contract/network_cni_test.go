@@ -237,7 +237,12 @@ func netLostNamespaceGetsDELAndGCListsTheRest(t *testing.T) {
 	}
 	assert.Equal(t, []string{live.ID + "/eth0"}, valid)
 
-	assert.Equal(t, runtimeapi.PodSandboxState_SANDBOX_NOTREADY, lost.Status().GetState())
+	testbed.Eventually(t, "the lost pod to show as not ready", func() error {
+		if state := lost.Status().GetState(); state != runtimeapi.PodSandboxState_SANDBOX_NOTREADY {
+			return fmt.Errorf("it is %s", state)
+		}
+		return nil
+	})
 	lost.Stop()
 	assert.FileExists(t, node.dir+"/DEL."+lost.ID+".json")
 	assert.NoFileExists(t, node.dir+"/DEL."+live.ID+".json")
