@@ -44,6 +44,10 @@ func unknownExit(message string) exit {
 	return exit{code: unknownCode, reason: "Unknown", message: message, at: time.Now()}
 }
 
+func startFailure(message string) exit {
+	return exit{code: backend.StartErrorCode, reason: "StartError", message: message, at: time.Now()}
+}
+
 // checkSoon asks the daemon about a container, off the caller's goroutine. Hints that come while one waits share it.
 func (s *Service) checkSoon(c *container) {
 	if c.queued.CompareAndSwap(false, true) {
@@ -113,6 +117,10 @@ func (s *Service) check(ctx context.Context, c *container) error {
 // apply takes a Running or Exited state from the daemon. The caller holds the container's lock.
 func (s *Service) apply(ctx context.Context, c *container, state backend.State) {
 	s.resumeLog(c)
+	if state.KilledUnstarted && !c.view.Load().running() {
+		s.recordExit(ctx, c, startFailure("the start was cut short, and the container's process was killed as it waited"))
+		return
+	}
 	if v := c.view.Load(); !v.running() {
 		if v.GetOomScoreOutdated() && state.Phase == backend.Running {
 			if err := limits.SetOOMScore(v.GetId(), state.PID, v.GetResources().GetOomScoreAdj()); err != nil {

@@ -61,7 +61,7 @@ func (s *Service) start(ctx context.Context, c *container) error {
 		// The process may be running. The record stays STARTING until the daemon can say.
 		s.checkSoon(c)
 	default:
-		s.recordExit(ctx, c, exit{code: backend.StartErrorCode, reason: "StartError", message: err.Error(), at: time.Now()})
+		s.recordExit(ctx, c, startFailure(err.Error()))
 	}
 	return fmt.Errorf("start container %s: %w", v.GetId(), err)
 }

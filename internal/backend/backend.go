@@ -121,6 +121,8 @@ type State struct {
 	OOMKilled bool
 	// MayHaveRun marks a Created container that the daemon was asked to start, and has lost.
 	MayHaveRun bool
+	// KilledUnstarted marks an Exited container whose process was killed, and of whose start the backend knows nothing.
+	KilledUnstarted bool
 	// Message is the daemon's own account of a failure.
 	Message string
 	// LayerDir is the host directory that holds the writable layer.

@@ -72,6 +72,7 @@ func (b *Backend) inspectWithoutTask(ctx context.Context, daemon *connection, c 
 func (k knowledge) exitedState() backend.State {
 	state := k.launch.state(backend.Exited)
 	state.ExitCode, state.FinishedAt, state.OOMKilled = k.exit.Code, k.exit.FinishedAt, k.exit.OOMKilled
+	state.KilledUnstarted = k.launch == nil && uint32(k.exit.Code) == killedStatus && !k.exit.OOMKilled
 	return state
 }
 

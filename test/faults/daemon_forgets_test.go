@@ -132,6 +132,34 @@ func TestKilledAgainWhileUndoingAStart(t *testing.T) {
 	assert.Zero(t, c.WaitExit().GetExitCode())
 }
 
+// A shim kills the waiting process of a create that it sees cancelled. That is no exit of the command.
+func TestProcessKilledBeforeItsStart(t *testing.T) {
+	n := use(t)
+	steps := n.intercept()
+	c := n.RunPod().Create(testbed.Command("echo", "up"))
+	if testbed.IsDocker() { // There a start is one request, with no process that waits for us.
+		require.NoError(t, n.startContainer(n.ctx(), c.ID))
+		assert.Zero(t, c.WaitExit().GetExitCode())
+		return
+	}
+	created := steps.hold(after("Tasks/Create", c.ID))
+	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
+	created.waitCaught()
+	n.Server.Kill()
+	require.Error(t, start())
+	created.release()
+	steps.lift()
+	n.Ctr("tasks", "kill", "--signal", "KILL", c.ID)
+	n.waitUntil("the task to stop", func() bool { return strings.Contains(n.Ctr("tasks", "list"), "STOPPED") })
+	n.Server.Start()
+
+	end := c.WaitExit()
+	assert.EqualValues(t, startErrorCode, end.GetExitCode())
+	assert.Equal(t, "StartError", end.GetReason())
+	assert.Zero(t, end.GetStartedAt())
+	assert.Empty(t, stdoutOf(c))
+}
+
 func TestWholeRunThatTheDaemonForgot(t *testing.T) {
 	n := use(t)
 	cues := n.newCues()
