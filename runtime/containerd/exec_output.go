@@ -73,10 +73,10 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 	}
 }
 
-// processEnded starts the budgets.
+// processEnded starts the budgets. It interrupts the read first, so as not to undo the deadline that run then sets.
 func (p *outputPump) processEnded() {
+	_ = p.fifo.SetReadDeadline(time.Now())
 	p.ended.Store(true)
-	_ = p.fifo.SetReadDeadline(time.Now().Add(drainPatience))
 }
 
 // abandon ends the copying at once.
