@@ -19,7 +19,7 @@ const (
 	ownPID    = runtimeapi.NamespaceMode_CONTAINER
 	sharedPID = runtimeapi.NamespaceMode_POD
 
-	lifecycles   = 20
+	lifecycles   = 6
 	execs        = 40
 	churnPods    = 30
 	churnWorkers = 4
@@ -31,16 +31,20 @@ const (
 	logLines    = 500_000
 )
 
+// BenchmarkLifecycle takes many short turns, so that the machine's drift reaches both servers alike.
 func BenchmarkLifecycle(b *testing.B) {
-	compare(b, 3, func(d *driver, f figures) {
+	compare(b, 10, func(d *driver, f figures) {
 		for range lifecycles {
 			d.lifecycle(f, ownPID, podStart, podTeardown)
 		}
 		for range lifecycles / 2 {
 			d.lifecycle(f, sharedPID, sharedStart, sharedTeardown)
 		}
-		d.churn(f)
 	})
+}
+
+func BenchmarkSustained(b *testing.B) {
+	compare(b, 3, (*driver).churn)
 }
 
 // BenchmarkExecSync takes many short turns, because the servers differ by less than the machine drifts in a minute.
