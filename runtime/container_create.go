@@ -1,19 +1,15 @@
 package runtime
 
 import (
-	"cmp"
 	"context"
-	"slices"
 
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/command"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/mounts"
 	"github.com/criserver/criserver/internal/reserve"
-	"github.com/criserver/criserver/internal/signals"
 	"github.com/criserver/criserver/internal/state"
 	"github.com/criserver/criserver/internal/validate"
 	"github.com/criserver/criserver/proto/statev1"
@@ -78,61 +74,6 @@ func (s *Service) inReadyPod(ctx context.Context, c *container, work func() erro
 		}
 		return c.lock.exclusive(ctx, work)
 	})
-}
-
-// planContainer resolves all of a request that does not depend on the pod's processes.
-func (s *Service) planContainer(ctx context.Context, v *podView, config *runtimeapi.ContainerConfig, stage func(string)) (*backend.Container, error) {
-	security := config.GetLinux().GetSecurityContext()
-	stage("reading its image")
-	image, err := s.options.Images.Resolve(ctx, config.GetImage().GetImage())
-	if err != nil {
-		return nil, err
-	}
-	plan := &backend.Container{Config: config, Process: backend.Process{
-		Image: image, Env: command.Env(config, image.Config, v.GetHostname()), WorkingDir: command.WorkingDir(config, image.Config),
-	}}
-	if plan.Args, err = command.Args(config, image.Config); err != nil {
-		return nil, err
-	}
-	if plan.StopSignal, err = signals.Stop(config.GetStopSignal(), image.Config.StopSignal); err != nil {
-		return nil, err
-	}
-	if plan.Resources, err = s.limits.Fit(config.GetLinux().GetResources()); err != nil {
-		return nil, err
-	}
-	if plan.Security, err = s.confine.Container(security, v.selinux()); err != nil {
-		return nil, err
-	}
-	if plan.User, err = s.users.Resolve(ctx, image, security, security.GetRunAsUsername()); err != nil {
-		return nil, err
-	}
-	stage("resolving its mounts")
-	plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts(), plan.Security.MountLabel)
-	return plan, err
-}
-
-func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount, mountLabel string) ([]*runtimeapi.Mount, error) {
-	facts := s.link.Facts()
-	handler, _ := facts.Handler(v.GetHandler())
-	// A runtime that does not know ID-mapped mounts would ignore the mappings.
-	if !handler.UserNamespaces && slices.ContainsFunc(asked, func(m *runtimeapi.Mount) bool { return len(m.GetUidMappings()) > 0 }) {
-		return nil, s.noUserNamespaces("mounts.uidMappings", handler)
-	}
-	if !handler.RecursiveReadOnly && slices.ContainsFunc(asked, (*runtimeapi.Mount).GetRecursiveReadOnly) {
-		return nil, errclass.Unsupported.Errorf("mounts.recursive_read_only: runtime handler %q on %s %s cannot do it (that takes Linux 5.12, runc 1.1 or crun, and on Docker Engine 25)",
-			handler.Name, s.traits.Name, facts.Version)
-	}
-	resolver := mounts.Resolver{
-		CreateMissing: s.options.CreateMissingHostPaths, MountLabel: cmp.Or(mountLabel, v.GetMountLabel()),
-		ImageID: func(name string) (string, error) {
-			image, err := s.options.Images.Resolve(ctx, name)
-			if err != nil {
-				return "", err
-			}
-			return image.ID, nil
-		},
-	}
-	return resolver.Resolve(asked)
 }
 
 // containerRecord keeps what the status reports. The command and environment, which may hold secrets, stay out.

@@ -54,6 +54,8 @@ type Options struct {
 	CgroupDriver           string
 	AlwaysPause            bool
 	CreateMissingHostPaths bool
+	// CreateHostPathsUnder lists the trees in which a missing host path is made even without CreateMissingHostPaths.
+	CreateHostPathsUnder []string
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
 	// NRISocket switches NRI on.
