@@ -16,24 +16,21 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// started tells the scratch containers of an earlier run from those in use now.
-var started = time.Now()
-
 // adoptOrphans deals with what we labelled but have no record of. What has run, or has a damaged
 // record, is listed again so that kubelet can stop and remove it. The rest is debris of a cut-short
-// create, and the jobs returned remove it. On a fresh connection it asks the daemon nothing, so no
-// stuck container can leave the first lists incomplete.
-func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fresh bool) (jobs []func()) {
+// create, and the jobs returned remove it. The first reconcile, beside which no call runs, asks
+// the daemon nothing, so no stuck container can leave the first lists incomplete.
+func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, first bool) (jobs []func()) {
 	// Pause containers come first: they hold a pod's ID.
 	slices.SortStableFunc(listed, func(a, b backend.Listed) int {
 		return cmp.Compare(b.Labels[backend.LabelRole], a.Labels[backend.LabelRole])
 	})
 	for _, item := range listed {
-		ref, orphaned := s.orphaned(item, fresh)
+		ref, orphaned := s.orphaned(item)
 		if !orphaned {
 			continue
 		}
-		if !fresh && item.Labels[backend.LabelRole] != backend.RoleScratch {
+		if !first && item.Labels[backend.LabelRole] != backend.RoleScratch {
 			// An object leaves the registry only after it has left the daemon. So if the daemon has it
 			// now, it is an orphan, and not something removed since the list.
 			current, err := s.backend.Inspect(ctx, ref)
@@ -64,7 +61,7 @@ func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fre
 }
 
 // orphaned reports whether nothing in memory accounts for a listed container.
-func (s *Service) orphaned(item backend.Listed, fresh bool) (backend.Ref, bool) {
+func (s *Service) orphaned(item backend.Listed) (backend.Ref, bool) {
 	key := item.Labels[backend.LabelKey]
 	if !state.IsKey(key) {
 		return backend.Ref{}, false
@@ -72,8 +69,7 @@ func (s *Service) orphaned(item backend.Listed, fresh bool) (backend.Ref, bool) 
 	ref := backend.Ref{ID: item.ID, Key: key, Dir: s.store.Containers.Dir(key)}
 	switch item.Labels[backend.LabelRole] {
 	case backend.RoleScratch:
-		// No call outlives a connection, so on a fresh one none is in use.
-		return ref, fresh || item.CreatedAt.Before(started.Truncate(time.Second)) || time.Since(item.CreatedAt) > detachedLimit
+		return ref, true // The backend lists none that is in use.
 	case backend.RolePause:
 		ref.Dir = s.store.Pods.Dir(key)
 		return ref, s.registry.podByKey(key) == nil

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/proto"
@@ -28,6 +29,10 @@ type container struct {
 	released atomic.Bool
 	// askedToStop is set once the stop signal is sent. Many programs take a second one as "quit now".
 	askedToStop atomic.Bool
+	// killedAt is when we first sent SIGKILL.
+	killedAt atomic.Pointer[time.Time]
+	// interrupted is set once a stop has interrupted the latest start.
+	interrupted atomic.Bool
 	// queued marks a container that has a check waiting for its lock.
 	queued atomic.Bool
 	upkeep
@@ -97,6 +102,8 @@ func (c *container) log() *logrus.Entry {
 	v := c.view.Load()
 	return c.pod.log().WithFields(logrus.Fields{"container": v.GetMetadata().GetName(), "container_id": v.GetId()})
 }
+
+func (c *container) noteKill() { c.killedAt.CompareAndSwap(nil, new(time.Now())) }
 
 // end wakes those who wait for the container to stop. The caller holds its lock.
 func (c *container) end() {

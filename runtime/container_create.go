@@ -45,7 +45,11 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 			}
 			c = newContainer(p, containerRecord(v, plan, digest))
 			stage("waiting for " + s.traits.Name)
-			return s.inReadyPod(ctx, c, func() error { return s.buildContainer(ctx, c, plan) })
+			return s.inReadyPod(ctx, c, func() error {
+				ctx, done := c.interruptible(ctx)
+				defer done()
+				return s.buildContainer(ctx, c, plan)
+			})
 		})
 		if err != nil {
 			s.abandonContainer(ctx, c)
@@ -133,7 +137,7 @@ func (s *Service) joinPID(ctx context.Context, p *pod, plan *backend.Container) 
 	plan.PIDMode = options.GetPid()
 	switch {
 	case plan.PIDMode == runtimeapi.NamespaceMode_TARGET:
-		target, err := s.findRunning(options.GetTargetId())
+		target, err := s.registry.findRunning(options.GetTargetId())
 		if err != nil {
 			return errclass.Invalid.Errorf("namespace_options.target_id: %w", err)
 		}

@@ -19,6 +19,7 @@ import (
 const (
 	// unknownCode is the exit code of a container whose end no one saw.
 	unknownCode = 255
+	killedCode  = 128 + int32(syscall.SIGKILL)
 	// drainLimit bounds how long a hung log volume can hide an exit.
 	drainLimit = time.Minute
 )
@@ -29,13 +30,18 @@ type exit struct {
 	at              time.Time
 }
 
-func exitOf(state backend.State) exit {
+// exitOf gives the reason OOMKilled to a container that failed after the kernel had killed any of its
+// processes for memory, unless our own SIGKILL ended it. One that exits with 0 has got over the kill:
+// kubelet would run such an init container again (isInitContainerFailed in pkg/kubelet/kuberuntime/helpers.go).
+func (c *container) exitOf(state backend.State) exit {
 	e := exit{code: state.ExitCode, reason: "Error", message: state.Message, at: cmp.Or(state.FinishedAt, time.Now())}
+	killedAt := c.killedAt.Load()
+	killedByUs := e.code == killedCode && killedAt != nil && killedAt.Before(e.at)
 	switch {
-	case state.OOMKilled:
-		e.reason = "OOMKilled"
-	case state.ExitCode == 0:
+	case e.code == 0:
 		e.reason = "Completed"
+	case state.OOMKilled && !killedByUs:
+		e.reason = "OOMKilled"
 	}
 	return e
 }
@@ -88,7 +94,8 @@ func (s *Service) check(ctx context.Context, c *container) error {
 		s.note(c, func(*statev1.Container) {})
 	}
 	if v.GetPhase() == statev1.Container_EXITED {
-		again := c.released.Load()
+		// The request of an interrupted start may still reach the daemon.
+		again := c.released.Load() || c.interrupted.Load()
 		if err := s.release(ctx, c); err != nil || !again {
 			return err
 		}
@@ -105,6 +112,8 @@ func (s *Service) check(ctx context.Context, c *container) error {
 		s.apply(ctx, c, state)
 	case v.running() || v.live() && (state.MayHaveRun || c.pod.view.Load().GetBootId() != s.bootID):
 		s.recordExit(ctx, c, unknownExit(s.traits.Name+" has lost the container's process, as it does when the node restarts"))
+	case v.live() && c.interrupted.Load():
+		s.recordExit(ctx, c, startFailure(errInterrupted.Error()))
 	case v.live():
 		if err := s.backend.Release(ctx, s.ref(c)); err != nil {
 			return err
@@ -117,6 +126,10 @@ func (s *Service) check(ctx context.Context, c *container) error {
 // apply takes a Running or Exited state from the daemon. The caller holds the container's lock.
 func (s *Service) apply(ctx context.Context, c *container, state backend.State) {
 	s.resumeLog(c)
+	if c.interrupted.Load() && state.ExitCode == killedCode && !c.view.Load().running() {
+		s.recordExit(ctx, c, startFailure(errInterrupted.Error()))
+		return
+	}
 	if state.KilledUnstarted && !c.view.Load().running() {
 		s.recordExit(ctx, c, startFailure("the start was cut short, and the container's process was killed as it waited"))
 		return
@@ -144,7 +157,7 @@ func (s *Service) apply(ctx context.Context, c *container, state backend.State) 
 		s.options.Stats.Track(v.GetId(), state.PID, v.GetLayerDir())
 	}
 	if state.Phase == backend.Exited {
-		s.recordExit(ctx, c, exitOf(state))
+		s.recordExit(ctx, c, c.exitOf(state))
 	}
 }
 

@@ -17,6 +17,8 @@ import (
 
 const cursorFile = "log-cursor"
 
+var errInterrupted = errclass.WrongState.Errorf("the container was stopped before its start had finished")
+
 // StartContainer starts a created container.
 func (s *Service) StartContainer(ctx context.Context, request *runtimeapi.StartContainerRequest) (*runtimeapi.StartContainerResponse, error) {
 	c, err := s.findContainer(request.GetContainerId())
@@ -31,6 +33,14 @@ func (s *Service) StartContainer(ctx context.Context, request *runtimeapi.StartC
 }
 
 func (s *Service) start(ctx context.Context, c *container) error {
+	ctx, done := c.interruptible(ctx)
+	defer done()
+	if c.view.Load().GetPhase() == statev1.Container_STARTING {
+		// An earlier start was cut short, and a slow daemon has yet to say what became of it.
+		if err := s.check(ctx, c); err != nil {
+			return err
+		}
+	}
 	v := c.view.Load()
 	if c.gone.Load() {
 		return errclass.NotFound.Errorf("container %q not found", v.GetId())
@@ -42,6 +52,8 @@ func (s *Service) start(ctx context.Context, c *container) error {
 	if err := s.follow(c); err != nil {
 		return err
 	}
+	c.interrupted.Store(false)
+	c.killedAt.Store(nil)
 	if err := s.intend(c, func(r *statev1.Container) { r.Phase = statev1.Container_STARTING }); err != nil {
 		return err
 	}
@@ -60,8 +72,13 @@ func (s *Service) start(ctx context.Context, c *container) error {
 	case ctx.Err() != nil || errors.Is(err, errclass.Unavailable):
 		// The process may be running. The record stays STARTING until the daemon can say.
 		s.checkSoon(c)
+	case c.interrupted.Load():
+		s.recordExit(ctx, c, startFailure(errInterrupted.Error()))
 	default:
 		s.recordExit(ctx, c, startFailure(err.Error()))
+	}
+	if c.interrupted.Load() {
+		err = errInterrupted
 	}
 	return fmt.Errorf("start container %s: %w", v.GetId(), err)
 }

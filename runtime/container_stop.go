@@ -37,6 +37,7 @@ func (s *Service) RemoveContainer(ctx context.Context, request *runtimeapi.Remov
 		if err := s.stopContainer(ctx, c, 0); err != nil {
 			return err
 		}
+		defer s.interruptContainer(ctx, c, 0)()
 		return c.lock.exclusive(ctx, func() error {
 			return s.detach(ctx, func(ctx context.Context) error { return s.removeLocked(ctx, c) })
 		})
@@ -50,9 +51,13 @@ func seconds(count int64) time.Duration {
 // stopContainer holds no lock while it waits, so a shorter grace period can overtake a longer one.
 func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Duration) error {
 	if c.view.Load().GetPhase() == statev1.Container_STARTING {
-		if err := c.lock.exclusive(ctx, func() error { return s.check(ctx, c) }); err != nil {
+		began, done := time.Now(), s.interruptContainer(ctx, c, grace)
+		err := c.lock.exclusive(ctx, func() error { return s.check(ctx, c) })
+		done()
+		if err != nil {
 			return err
 		}
+		grace -= time.Since(began)
 	}
 	v := c.view.Load()
 	if !v.running() {
@@ -69,6 +74,7 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 			return err
 		}
 	}
+	c.noteKill()
 	if err := s.signal(ctx, c, syscall.SIGKILL); err != nil {
 		return err
 	}

@@ -38,7 +38,7 @@ func (s *Service) ExecSync(ctx context.Context, request *runtimeapi.ExecSyncRequ
 	var output execOutput
 	var code int
 	err = s.link.Guard(ctx, func(ctx context.Context) (err error) {
-		code, err = s.backend.Exec(ctx, s.ref(c), request.GetCmd(), backend.Streams{Stdout: output.stream(0), Stderr: output.stream(1)})
+		code, err = s.exec(ctx, c, request.GetCmd(), backend.Streams{Stdout: output.stream(0), Stderr: output.stream(1)})
 		return err
 	})
 	if err != nil && timeout > 0 && errors.Is(ctx.Err(), context.DeadlineExceeded) {

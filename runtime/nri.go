@@ -14,7 +14,7 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// pluginUpdateLimit ends the deadlock of two containers whose plugins each update the other.
+// pluginUpdateLimit ends the deadlock of two new containers whose plugins each update the other.
 const pluginUpdateLimit = 10 * time.Second
 
 // nriHost is the core as NRI plugins see it.
@@ -55,8 +55,6 @@ func (s *Service) adjuster(ctx context.Context, c *container) func(*specs.Spec) 
 }
 
 func (s *Service) applyUpdates(ctx context.Context, updates []nri.Update) error {
-	ctx, cancel := context.WithTimeout(ctx, pluginUpdateLimit)
-	defer cancel()
 	var failures []error
 	for _, update := range updates {
 		// With NRI a container's key is its ID, and finds one that is still hidden.
@@ -65,11 +63,33 @@ func (s *Service) applyUpdates(ctx context.Context, updates []nri.Update) error 
 			continue
 		}
 		// A plugin cannot know that a container has just ended.
-		if err := errclass.WrongState.Ignore(s.updateResources(ctx, c, update.Resources)); err != nil && !update.MayFail {
+		if err := errclass.WrongState.Ignore(s.applyUpdate(ctx, c, update)); err != nil && !update.MayFail {
 			failures = append(failures, fmt.Errorf("an NRI plugin's update: %w", err))
 		}
 	}
 	return errors.Join(failures...)
+}
+
+func (s *Service) applyUpdate(ctx context.Context, c *container, update nri.Update) error {
+	// Only a create waits for another container's lock while it holds its own.
+	if !c.view.Load().visible() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, pluginUpdateLimit)
+		defer cancel()
+	}
+	return s.updateResources(ctx, c, update.Resources)
+}
+
+// announceStop tells the plugins of a pod's stop once, however many tries the stop takes. A stop that
+// recovery finishes before NRI is running is announced with the next stop or removal of the pod.
+func (s *Service) announceStop(ctx context.Context, p *pod) {
+	switch v := p.view.Load(); {
+	case v.GetNriStopPending() && s.plugins.Running():
+		s.plugins.StopPod(ctx, v.Pod)
+		s.notePod(p, func(r *statev1.Pod) { r.NriStopPending = false })
+	case p.announced.Load() && !v.visible():
+		s.plugins.StopPod(ctx, v.Pod)
+	}
 }
 
 // applyUpdatesSoon is for a caller that holds a container's lock, and cannot fail.

@@ -21,6 +21,7 @@ type pod struct {
 	view      atomic.Pointer[podView]
 	// settling marks a pod that the supervisor has locked, or waits to lock.
 	settling atomic.Bool
+	changes  changes
 	upkeep
 
 	// containers is guarded by the registry.

@@ -118,6 +118,8 @@ func (s *Service) removePause(ctx context.Context, p *pod) error {
 	if !v.GetHasPause() {
 		return nil
 	}
+	// Its start may have hung, and the daemon removes no container that it is starting.
+	defer keepAborting(ctx, 0, func(ctx context.Context, _ bool) { s.backend.AbortStart(ctx, s.pauseRef(v)) })()
 	if err := s.backend.Remove(ctx, s.pauseRef(v)); err != nil {
 		return fmt.Errorf("remove the pause container: %w", err)
 	}

@@ -14,26 +14,24 @@ import (
 
 // StopPodSandbox kills the pod's processes and frees its addresses. An absent pod is stopped already.
 func (s *Service) StopPodSandbox(ctx context.Context, request *runtimeapi.StopPodSandboxRequest) (*runtimeapi.StopPodSandboxResponse, error) {
-	p, err := s.findPod(request.GetPodSandboxId())
-	if err != nil {
-		return &runtimeapi.StopPodSandboxResponse{}, errclass.NotFound.Ignore(err)
-	}
-	return &runtimeapi.StopPodSandboxResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
-		return p.lock.exclusive(ctx, func() error {
-			return s.detach(ctx, func(ctx context.Context) error { return s.stopPod(ctx, p) })
-		})
-	})
+	return &runtimeapi.StopPodSandboxResponse{}, s.endPod(ctx, request.GetPodSandboxId(), s.stopPod)
 }
 
 // RemovePodSandbox stops the pod if need be, and removes it with its containers.
 func (s *Service) RemovePodSandbox(ctx context.Context, request *runtimeapi.RemovePodSandboxRequest) (*runtimeapi.RemovePodSandboxResponse, error) {
-	p, err := s.findPod(request.GetPodSandboxId())
+	return &runtimeapi.RemovePodSandboxResponse{}, s.endPod(ctx, request.GetPodSandboxId(), s.removePod)
+}
+
+// endPod runs a stop or a removal under the pod's lock, which it takes from any start that hangs.
+func (s *Service) endPod(ctx context.Context, id string, end func(context.Context, *pod) error) error {
+	p, err := s.findPod(id)
 	if err != nil {
-		return &runtimeapi.RemovePodSandboxResponse{}, errclass.NotFound.Ignore(err)
+		return errclass.NotFound.Ignore(err)
 	}
-	return &runtimeapi.RemovePodSandboxResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+	return s.link.Guard(ctx, func(ctx context.Context) error {
+		defer s.interruptPod(ctx, p)()
 		return p.lock.exclusive(ctx, func() error {
-			return s.detach(ctx, func(ctx context.Context) error { return s.removePod(ctx, p) })
+			return s.detach(ctx, func(ctx context.Context) error { return end(ctx, p) })
 		})
 	})
 }
@@ -45,14 +43,15 @@ func (s *Service) stopPod(ctx context.Context, p *pod) error {
 		return nil
 	}
 	if v.GetPhase() == statev1.Pod_READY || v.GetPhase() == statev1.Pod_BROKEN {
-		s.notePod(p, func(r *statev1.Pod) { r.Phase = statev1.Pod_STOPPING })
+		s.notePod(p, func(r *statev1.Pod) { r.Phase, r.NriStopPending = statev1.Pod_STOPPING, s.plugins != nil })
 	}
 	// Even a stopped pod may have a process: a start that a dead predecessor sent can land late.
-	if err := s.eachContainer(p, func(c *container) error { return s.stopContainer(ctx, c, 0) }); err != nil || v.GetPhase() == statev1.Pod_STOPPED {
+	if err := s.eachContainer(p, func(c *container) error { return s.stopContainer(ctx, c, 0) }); err != nil {
 		return err
 	}
-	if v.GetPhase() == statev1.Pod_READY || v.GetPhase() == statev1.Pod_BROKEN || p.announced.Load() && !v.visible() {
-		s.plugins.StopPod(ctx, v.Pod)
+	s.announceStop(ctx, p)
+	if v.GetPhase() == statev1.Pod_STOPPED {
+		return nil
 	}
 	if err := s.dismantle(ctx, p); err != nil {
 		return err

@@ -33,7 +33,8 @@ func (s *Service) reconcile(ctx context.Context, fresh bool) error {
 	if err != nil {
 		return fmt.Errorf("list containers: %w", err)
 	}
-	checks := s.adoptOrphans(limited, listed, fresh)
+	checks := s.adoptOrphans(limited, listed, !s.reconciled)
+	s.reconciled = true
 
 	phases := make(map[string]backend.Phase, len(listed))
 	for _, item := range listed {
@@ -44,6 +45,8 @@ func (s *Service) reconcile(ctx context.Context, fresh bool) error {
 		if p.unsettled(phases, fresh) {
 			checks = append(checks, func() { s.checkPodNow(p) })
 		}
+		// A daemon may get to a dead predecessor's start only after we have looked, so the next pass looks again.
+		s.endAbandonedExecs(p, fresh)
 	}
 	for _, c := range containers {
 		if c.unsettled(phases, fresh) && c.queued.CompareAndSwap(false, true) {
@@ -54,11 +57,12 @@ func (s *Service) reconcile(ctx context.Context, fresh bool) error {
 	return ctx.Err()
 }
 
-// runWhileMoving starts every job, a few at a time. A stuck job gives up its place, and is not waited for.
+// runWhileMoving starts every job, a few at a time. Stuck jobs give up their places, and are not waited for.
+// More then run at once, so that the many containers of one frozen shim hold up the rest only briefly.
 func runWhileMoving(jobs []func()) {
 	done := make(chan struct{}, len(jobs))
-	for running := 0; running > 0 || len(jobs) > 0; {
-		for ; running < checksAtOnce && len(jobs) > 0; running, jobs = running+1, jobs[1:] {
+	for running, places := 0, checksAtOnce; running > 0 || len(jobs) > 0; {
+		for ; running < places && len(jobs) > 0; running, jobs = running+1, jobs[1:] {
 			go func(job func()) {
 				job()
 				done <- struct{}{}
@@ -68,7 +72,7 @@ func runWhileMoving(jobs []func()) {
 		case <-done:
 			running--
 		case <-time.After(stuckAfter):
-			running = 0
+			running, places = 0, 4*places
 		}
 	}
 }

@@ -193,7 +193,14 @@ func (s *Service) findContainer(id string) (*container, error) {
 }
 
 func (s *Service) findRunning(id string) (*container, error) {
-	c, err := s.findContainer(id)
+	if err := s.link.Err(); err != nil {
+		return nil, err
+	}
+	return s.registry.findRunning(id)
+}
+
+func (r *registry) findRunning(id string) (*container, error) {
+	c, err := r.findContainer(id)
 	if err != nil {
 		return nil, err
 	}

@@ -32,7 +32,7 @@ import (
 const (
 	// retryPatience is how long a finished create waits for its timed-out caller. kubelet retries after 10 to 15 s.
 	retryPatience = 20 * time.Second
-	// detachedLimit bounds work that outlives its caller, so that a hung daemon call frees its object in the end.
+	// detachedLimit is how long work may outlive its caller, so that a hung daemon call frees its object in the end.
 	detachedLimit = 10 * time.Minute
 )
 
@@ -86,6 +86,7 @@ type Service struct {
 	podNames       *reserve.Table
 	containerNames *reserve.Table
 	events         events
+	execs          execSet
 
 	// session ends with the current connection. Unlike the link, it is open during the first reconcile.
 	session atomic.Pointer[context.Context]
@@ -95,6 +96,8 @@ type Service struct {
 	// reconciling guards unread, and keeps the reconciles of two connections apart.
 	reconciling sync.Mutex
 	unread      unread
+	// reconciled is set by the first reconcile, before which no call has been let in.
+	reconciled bool
 }
 
 // New loads the state and resumes the logs. It does not need the daemon.
@@ -127,9 +130,16 @@ func New(options Options) (*Service, error) {
 
 // detach runs work that must not stop halfway when its caller does. It still ends if the daemon goes away.
 func (s *Service) detach(ctx context.Context, work func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), detachedLimit)
+	detached, cancel := context.WithCancel(link.UnderWay(context.WithoutCancel(ctx)))
 	defer cancel()
-	return s.link.Guard(ctx, work)
+	defer context.AfterFunc(ctx, func() {
+		select {
+		case <-detached.Done():
+		case <-time.After(detachedLimit):
+			cancel()
+		}
+	})()
+	return s.link.Guard(detached, work)
 }
 
 // background runs work that no caller waits for, until the connection ends. Without a connection it

@@ -57,18 +57,19 @@ func (s *Service) PortForward(_ context.Context, request *runtimeapi.PortForward
 // Streaming returns what the streaming server calls once a client has connected.
 func (s *Service) Streaming() streaming.Runtime { return streamer{s} }
 
+// A streamer does not consult the link: its call was let in with its URL, and lasts as long as its own connection.
 type streamer struct{ *Service }
 
 func (s streamer) Exec(ctx context.Context, containerID string, command []string, streams backend.Streams) (int, error) {
-	c, err := s.findRunning(containerID)
+	c, err := s.registry.findRunning(containerID)
 	if err != nil {
 		return 0, err
 	}
-	return s.backend.Exec(ctx, s.ref(c), command, streams)
+	return s.exec(ctx, c, command, streams)
 }
 
 func (s streamer) Attach(ctx context.Context, containerID string, streams backend.Streams) error {
-	c, err := s.findRunning(containerID)
+	c, err := s.registry.findRunning(containerID)
 	if err != nil {
 		return err
 	}

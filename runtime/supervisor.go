@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,8 +13,8 @@ import (
 const (
 	reconnectEvery = 250 * time.Millisecond
 	pingEvery      = time.Second
-	// frozenAfter is how long a ping may go unanswered before the daemon counts as away.
-	frozenAfter = 5 * time.Second
+	// stalledAfter is for how many of those intervals a ping may go unanswered before new calls are turned away.
+	stalledAfter = 5
 	// supervisorLimit bounds each of the supervisor's other requests.
 	supervisorLimit = time.Minute
 	// reconcileEvery makes up for dropped events, and retries cleanups that failed.
@@ -38,7 +39,12 @@ func (s *Service) Run(ctx context.Context) error {
 			s.link.Down(errShuttingDown)
 			return nil
 		}
-		s.link.Down(err)
+		if _, gone := errors.AsType[goneError](err); gone {
+			s.link.Down(err)
+		} else {
+			// Each call has connections or streams of its own, which may well be healthy.
+			s.link.Stall(err)
+		}
 		s.options.Metrics.DaemonConnected(false)
 		if served || err.Error() != loggedReason && time.Since(loggedAt) > logReasonsEvery {
 			logrus.WithError(err).Warnf("Waiting for %s", s.traits.Name)
@@ -50,6 +56,11 @@ func (s *Service) Run(ctx context.Context) error {
 		}
 	}
 }
+
+// goneError is a failure to connect that is no timeout. Only that shows that the daemon is gone.
+type goneError struct{ error }
+
+func (e goneError) Unwrap() error { return e.error }
 
 // supervise lasts as long as one connection, and returns why it ended.
 func (s *Service) supervise(ctx context.Context) (served bool, err error) {
@@ -64,7 +75,7 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 	if err != nil {
 		return false, fmt.Errorf("subscribe to events: %w", err)
 	}
-	go func() { end(s.watchHealth(ctx, lost)) }()
+	go func() { end(fmt.Errorf("its event stream ended: %w", <-lost)) }()
 
 	if err := errors.Join(s.reconcile(ctx, true), s.lookForStrangers(ctx)); err != nil {
 		return false, err
@@ -76,17 +87,20 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 	s.options.Metrics.DaemonConnected(true)
 	logrus.WithField("version", s.link.Facts().Version).Infof("Connected to %s", s.traits.Name)
 
-	// Nothing may stand between the connection's end and the link's closing, which frees the callers.
+	// These run in the background, because this function must return as soon as the connection drops:
+	// until then, lists are answered from a memory that no event keeps true.
 	go s.collectAddresses(ctx)
 	go s.keepReconciling(ctx)
-	<-ctx.Done()
-	return true, context.Cause(ctx)
+	return true, s.watchHealth(ctx)
 }
 
 func (s *Service) connect(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, supervisorLimit)
 	defer cancel()
 	facts, err := s.backend.Connect(ctx)
+	if err != nil && ctx.Err() == nil {
+		return goneError{err}
+	}
 	if err != nil {
 		return err
 	}
@@ -104,25 +118,45 @@ func (s *Service) hint(id string) {
 	}
 }
 
-// watchHealth returns once the daemon has gone, or has frozen with its socket open.
-func (s *Service) watchHealth(ctx context.Context, lost <-chan error) error {
+// watchHealth pings the daemon until a ping fails or ctx ends.
+func (s *Service) watchHealth(ctx context.Context) error {
 	tick := time.NewTicker(pingEvery)
 	defer tick.Stop()
 	for {
 		select {
 		case <-ctx.Done():
-			return ctx.Err()
-		case err := <-lost:
-			return fmt.Errorf("its event stream ended: %w", err)
+			return context.Cause(ctx)
 		case <-tick.C:
 		}
-		ping, cancel := context.WithTimeout(ctx, frozenAfter)
-		err := s.backend.Ping(ping)
-		cancel()
-		if err != nil {
-			return fmt.Errorf("it does not answer a ping: %w", err)
+		if err := s.ping(ctx, tick.C); err != nil {
+			return cmp.Or(context.Cause(ctx), fmt.Errorf("a ping failed: %w", err))
 		}
 	}
+}
+
+// ping waits for the answer however long it takes, and stalls the link while it is overdue. It counts
+// ticks and not time, so that a spell in which we were not running is not blamed on the daemon.
+func (s *Service) ping(ctx context.Context, tick <-chan time.Time) error {
+	answered := make(chan error, 1)
+	go func() { answered <- s.backend.Ping(ctx) }()
+	for range stalledAfter {
+		select {
+		case err := <-answered:
+			return err
+		case <-tick:
+		}
+	}
+	s.link.Stall(errors.New("it is slow to answer a ping, so new calls are turned away"))
+	s.options.Metrics.DaemonConnected(false)
+	logrus.Warnf("Turning new calls away until %s answers a ping; calls under way go on", s.traits.Name)
+	if err := <-answered; err != nil {
+		return err
+	}
+	s.link.Up()
+	s.options.Metrics.DaemonConnected(true)
+	logrus.Infof("Serving again: %s has answered", s.traits.Name)
+	s.reconcileSoon()
+	return nil
 }
 
 // reconcileSoon brings the next reconcile forward.
@@ -152,6 +186,9 @@ func (s *Service) keepReconciling(ctx context.Context) {
 		}
 		if err := errors.Join(s.reconcile(ctx, false), s.lookForStrangers(ctx)); err != nil && ctx.Err() == nil {
 			logrus.WithError(err).Warnf("Could not list what %s has", s.traits.Name)
+		}
+		if s.link.Facts().Incomplete {
+			_ = s.connect(ctx) // The next round tries again.
 		}
 		delay = min(2*delay, reconcileEvery)
 		if s.Ready() != nil {

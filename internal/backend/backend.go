@@ -35,7 +35,11 @@ type Backend interface {
 	// StartPause is Start for a pause container. A backend that does not join by path may call made, which
 	// does not block, as soon as the process and its namespaces exist. The start can still fail after that.
 	StartPause(ctx context.Context, ref Ref, made func(pid int)) (State, error)
-	// Inspect returns the true state. With an Exited state, all output is in the spool.
+	// AbortStart kills what a start of the container has running, whoever asked for it, so that the
+	// daemon fails that start and cleans up. It does not wait, and the core calls it again and again.
+	AbortStart(ctx context.Context, ref Ref)
+	// Inspect returns the true state, however long the daemon or a shim takes. With an Exited state,
+	// all output is in the spool.
 	Inspect(ctx context.Context, ref Ref) (State, error)
 	// Signal signals the main process; SIGKILL ends all of the container. It is no error if it has ended.
 	Signal(ctx context.Context, ref Ref, signal syscall.Signal) error
@@ -53,7 +57,11 @@ type Backend interface {
 	// Exec runs a command as the container's user and returns its exit code. When ctx ends, the
 	// command and its children are killed. Once the command has exited, all that it wrote is
 	// delivered however slow the reader, but a background child's hold on the streams is not waited for.
-	Exec(ctx context.Context, ref Ref, command []string, streams Streams) (int, error)
+	// It calls created, on the caller's goroutine, with the exec's ID before the command can start.
+	// If the OCI runtime will not run the command, the error is an ExecRefused.
+	Exec(ctx context.Context, ref Ref, command []string, streams Streams, created func(execID string)) (int, error)
+	// EndExec kills a command that no caller waits for, with its children, unless it has exited.
+	EndExec(ctx context.Context, ref Ref, execID string) error
 	// Attach joins the main process's streams until it exits or ctx ends. A daemon with no attach
 	// of its own takes the output from tap.
 	Attach(ctx context.Context, ref Ref, streams Streams, tap Tap) error
@@ -70,7 +78,7 @@ type Backend interface {
 type Daemon interface {
 	// Traits says what is known without a connection.
 	Traits() Traits
-	// Connect replaces any earlier connection and describes the daemon. It changes nothing there.
+	// Connect describes the daemon, and changes nothing there. It cuts no call or stream that is under way.
 	Connect(ctx context.Context) (*Facts, error)
 	// Ping checks cheaply that the daemon answers.
 	Ping(ctx context.Context) error
@@ -78,7 +86,8 @@ type Daemon interface {
 	// of our containers that may have started, exited or gone. An exit is hinted as soon as Inspect
 	// would show it. The channel gets one error when the subscription or ctx ends.
 	Watch(ctx context.Context, changed func(id string)) (<-chan error, error)
-	// List returns every container that carries our owner label, and no other.
+	// List returns every container that carries our owner label, but for scratch containers in use.
+	// It waits for no one container: where the phase is slow to come, it says Running.
 	List(ctx context.Context) ([]Listed, error)
 	// Strangers names the running pod containers that another CRI server has on this daemon.
 	Strangers(ctx context.Context) ([]string, error)
@@ -117,7 +126,8 @@ type State struct {
 	StartedAt  time.Time
 	FinishedAt time.Time
 	ExitCode   int32
-	// OOMKilled is settled in the first Exited state.
+	// OOMKilled says that the kernel killed one of the container's processes for memory, perhaps not
+	// the main one. It is settled in the first Exited state.
 	OOMKilled bool
 	// MayHaveRun marks a Created container that the daemon was asked to start, and has lost.
 	MayHaveRun bool
@@ -145,6 +155,15 @@ type Streams struct {
 	TTY    bool
 	Resize <-chan TerminalSize
 }
+
+// RuntimeExecFailed is how a shim begins its account of a command that the OCI runtime did not start
+// (start in containerd's cmd/containerd-shim-runc-v2/process/exec.go).
+const RuntimeExecFailed = "OCI runtime exec failed"
+
+// ExecRefused is the error of a command that the OCI runtime did not start.
+type ExecRefused struct{ Reason string }
+
+func (e ExecRefused) Error() string { return "the command did not start: " + e.Reason }
 
 // TerminalSize is a terminal's size in characters.
 type TerminalSize struct{ Width, Height uint16 }

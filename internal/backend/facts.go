@@ -36,6 +36,8 @@ type Facts struct {
 	UserNamespacesHostNetwork bool
 	// Lacks says, one sentence each, what this daemon cannot offer and what would.
 	Lacks []string
+	// Incomplete is set if a handler did not answer its probe in time. The core then asks again.
+	Incomplete bool
 }
 
 // Handler is a runtime handler, as a RuntimeClass names it.

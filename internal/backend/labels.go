@@ -19,7 +19,7 @@ const (
 const (
 	RolePause     = "pause"
 	RoleContainer = "container"
-	// RoleScratch marks a container that a backend makes to read an image. The core removes any left by an earlier run.
+	// RoleScratch marks a container that a backend makes to read an image. The core removes any that is listed.
 	RoleScratch = "scratch"
 )
 

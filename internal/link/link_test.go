@@ -26,3 +26,27 @@ func TestGuardEndsWorkWhenTheDaemonGoes(t *testing.T) {
 	require.ErrorIs(t, err, errclass.Unavailable)
 	require.EqualError(t, err, "docker is unavailable: it froze")
 }
+
+func TestStallTurnsAwayOnlyNewCalls(t *testing.T) {
+	l := link.New(backend.Traits{Name: "docker"})
+	l.Up()
+	step := func(ctx context.Context) error { return ctx.Err() }
+	require.NoError(t, l.Guard(t.Context(), func(ctx context.Context) error {
+		l.Stall(errors.New("it is slow"))
+		require.EqualError(t, l.Err(), "docker is unavailable: it is slow")
+		require.ErrorIs(t, l.Guard(t.Context(), step), errclass.Unavailable)
+		require.NoError(t, l.Guard(context.WithoutCancel(ctx), step), "a later step of the same call")
+		l.Up()
+		require.NoError(t, l.Err())
+		return ctx.Err()
+	}))
+
+	err := l.Guard(t.Context(), func(ctx context.Context) error {
+		l.Stall(errors.New("it is slow"))
+		l.Up()
+		l.Down(errors.New("it died"))
+		<-ctx.Done()
+		return ctx.Err()
+	})
+	require.EqualError(t, err, "docker is unavailable: it died")
+}

@@ -54,8 +54,8 @@ func (g Group) sockets() []string {
 }
 
 // Dismiss deletes a task that the daemon does not have from its shim, and asks that to leave. A shim
-// that still serves another task stays.
-func (g Group) Dismiss(ctx context.Context, id string) {
+// that still serves another task stays. alone says that the daemon has no other task in the group.
+func (g Group) Dismiss(ctx context.Context, id string, alone bool) {
 	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, g.Namespace), answerPatience, errSilent)
 	defer cancel()
 	for _, socket := range g.sockets() {
@@ -67,19 +67,38 @@ func (g Group) Dismiss(ctx context.Context, id string) {
 		// Refusals are usual: a shim serves one version, and seldom has the task.
 		for _, service := range []string{"containerd.task.v2.Task", "containerd.task.v3.Task"} {
 			_ = client.Call(ctx, service, "Delete", &shimapi.DeleteRequest{ID: id}, &shimapi.DeleteResponse{})
-			_ = client.Call(ctx, service, "Shutdown", &shimapi.ShutdownRequest{ID: id}, &emptypb.Empty{})
+			// A slow shim would act on this later, perhaps in the middle of another task's create.
+			if ctx.Err() == nil {
+				_ = client.Call(ctx, service, "Shutdown", &shimapi.ShutdownRequest{ID: id}, &emptypb.Empty{})
+			}
 		}
 		_ = client.Close()
 	}
 	// One whose bundle was deleted as it started waits for its log for ever. It holds the group's socket, so
-	// each later task of the group would wait for it.
-	if errors.Is(context.Cause(ctx), errSilent) {
+	// each later task of the group would wait for it. Silence alone proves nothing: a shim that is merely slow
+	// may hold the exit of another task.
+	if alone && errors.Is(context.Cause(ctx), errSilent) {
 		g.kill(func(_ int, args []string) bool { return hasFlag(args, "-id", id) })
 	}
 }
 
+// Listening reports whether the group has a shim that a new task would join.
+func (g Group) Listening(ctx context.Context) bool {
+	return slices.ContainsFunc(g.sockets(), func(socket string) bool { return listening(ctx, socket) })
+}
+
+func listening(ctx context.Context, socket string) bool {
+	conn, err := new(net.Dialer).DialContext(context.WithoutCancel(ctx), "unix", socket)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil || errors.Is(err, syscall.EAGAIN) // The backlog of a hung shim is full.
+}
+
 // End kills the shim if it outlives the last container of its group. A shim stays while it knows of a
-// task, and cannot delete one whose bundle the daemon has removed.
+// task, and cannot delete one whose bundle the daemon has removed. One that has lost its socket to a
+// twin is never asked to leave: on a busy node containerd starts a twin when connecting to the first
+// takes over 100 ms (CanConnect in its pkg/shim/util_unix.go).
 func (g Group) End(ctx context.Context) {
 	for _, socket := range g.sockets() {
 		if !staysOpen(ctx, socket) || g.killListener(ctx, socket) {
@@ -102,14 +121,11 @@ func (g Group) killListener(ctx context.Context, socket string) (ended bool) {
 	return false
 }
 
-// staysOpen reports whether something listens on the socket for longer than a shim takes to leave.
+// staysOpen reports whether something holds the socket for longer than a shim takes to leave.
 func staysOpen(ctx context.Context, socket string) bool {
 	deadline := time.Now().Add(leavePatience)
 	for pause := time.Millisecond; ; pause = min(2*pause, 20*time.Millisecond) {
-		conn, err := new(net.Dialer).DialContext(context.WithoutCancel(ctx), "unix", socket)
-		if err == nil {
-			_ = conn.Close()
-		} else if !errors.Is(err, syscall.EAGAIN) { // The backlog of a hung shim is full.
+		if !listening(ctx, socket) && len(boundTo(socket)) == 0 {
 			return false
 		}
 		if time.Now().After(deadline) {
@@ -119,9 +135,8 @@ func staysOpen(ctx context.Context, socket string) bool {
 	}
 }
 
-// holds chooses the processes that have a socket open. The kernel would name its peer as the process
-// that made it, which has long exited.
-func holds(socket string) func(pid int, _ []string) bool {
+// boundTo names, as links in /proc/PID/fd do, the sockets that were bound to a path, even if that has been unlinked.
+func boundTo(socket string) map[string]bool {
 	targets := map[string]bool{}
 	if table, err := procfs.NewDefaultFS(); err == nil {
 		if sockets, err := table.NetUNIX(); err == nil {
@@ -132,6 +147,13 @@ func holds(socket string) func(pid int, _ []string) bool {
 			}
 		}
 	}
+	return targets
+}
+
+// holds chooses the processes that have a socket open. The kernel would name its peer as the process
+// that made it, which has long exited.
+func holds(socket string) func(pid int, _ []string) bool {
+	targets := boundTo(socket)
 	return func(pid int, _ []string) bool {
 		process, err := procfs.NewProc(pid)
 		if err != nil {

@@ -70,6 +70,9 @@ func (p *Plugins) Stop() {
 	}
 }
 
+// Running reports whether plugins can be told anything yet.
+func (p *Plugins) Running() bool { return p.running() != nil }
+
 func (p *Plugins) running() *adaptation.Adaptation {
 	if p == nil {
 		return nil

@@ -47,6 +47,12 @@ func InContainer(pid int, containerID string) bool {
 	return err == nil && containerID != "" && bytes.Contains(cgroups, []byte(containerID))
 }
 
+// Alive reports whether the process is in this container, and has not exited.
+func Alive(pid int, containerID string) bool {
+	p, found := readProcess(pid)
+	return found && !p.zombie && InContainer(pid, containerID)
+}
+
 // Signal signals this process alone.
 func (p *Handle) Signal(signal syscall.Signal) error {
 	var sent error

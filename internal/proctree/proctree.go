@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -27,9 +28,12 @@ func Kill(pid int, containerID string) error {
 	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
 }
 
-// KillListed kills the container's processes until list names none, or for a second at most.
+// KillListed kills the container's processes until list names none. It gives up on one that is stuck
+// in the kernel, which will die as it comes out, after a number of rounds: a spell in which we do not
+// run uses none up.
 func KillListed(ctx context.Context, containerID string, list func() []int) {
-	for deadline := time.Now().Add(time.Second); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+	const rounds, pause = 1000, 2 * time.Millisecond
+	for round := 0; round < rounds && ctx.Err() == nil; round++ {
 		killed := false
 		for _, pid := range list() {
 			if handle, err := Open(pid, containerID); err == nil {
@@ -40,7 +44,32 @@ func KillListed(ctx context.Context, containerID string, list func() []int) {
 		if !killed {
 			return
 		}
+		time.Sleep(pause)
 	}
+}
+
+// KillRuntime kills each run of the OCI runtime that is creating or starting the container, with its
+// descendants. A shim names the container last on such a command line, and a log in its bundle
+// (NewRunc in containerd's cmd/containerd-shim-runc-v2/process/init.go).
+func KillRuntime(containerID string) error {
+	if containerID == "" {
+		return nil
+	}
+	processes, err := listProcesses()
+	for _, p := range processes {
+		args := commandLine(p.pid)
+		if args[len(args)-1] == containerID && (slices.Contains(args, "create") || slices.Contains(args, "start")) &&
+			slices.ContainsFunc(args, func(arg string) bool { return strings.HasSuffix(arg, "/"+containerID+"/log.json") }) {
+			err = errors.Join(err, kill(p.pid, func(int) bool { return true }))
+		}
+	}
+	return err
+}
+
+// commandLine returns at least one word, which is empty for a process that has ended.
+func commandLine(pid int) []string {
+	cmdline, _ := os.ReadFile(procFile(pid, "cmdline"))
+	return strings.Split(strings.TrimSuffix(string(cmdline), "\x00"), "\x00")
 }
 
 // KillChildless kills the processes that have no live child, and are chosen.
@@ -51,8 +80,7 @@ func KillChildless(chosen func(pid int, args []string) bool) error {
 		parents[p.parent] = parents[p.parent] || !p.zombie
 	}
 	for _, p := range processes {
-		cmdline, _ := os.ReadFile(procFile(p.pid, "cmdline"))
-		if parents[p.pid] || !chosen(p.pid, strings.Split(string(cmdline), "\x00")) {
+		if parents[p.pid] || !chosen(p.pid, commandLine(p.pid)) {
 			continue
 		}
 		if handle := open(p); handle != nil {

@@ -59,6 +59,8 @@ type Backend struct {
 	life  context.Context
 	close context.CancelFunc
 
+	// client is not probed, and dials only when it is first used.
+	client  *connection
 	current atomic.Pointer[connection]
 	changed atomic.Pointer[func(id string)]
 
@@ -103,6 +105,9 @@ func New(options Options) (*Backend, error) {
 		leases:     map[string]struct{}{},
 		scratchDir: freshDir(filepath.Join(options.RunDir, "scratch")),
 	}
+	if b.client, err = b.dial(); err != nil {
+		return nil, err
+	}
 	b.life, b.close = context.WithCancel(context.Background())
 	return b, nil
 }
@@ -115,8 +120,6 @@ func (*Backend) Traits() backend.Traits {
 // Close implements backend.Daemon.
 func (b *Backend) Close() error {
 	b.close()
-	if daemon := b.current.Swap(nil); daemon != nil {
-		return daemon.Close()
-	}
-	return nil
+	b.current.Store(nil)
+	return b.client.Close()
 }

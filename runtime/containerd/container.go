@@ -60,7 +60,10 @@ type container struct {
 	// interrupted is set once a start has been undone.
 	interrupted atomic.Bool
 	killed      atomic.Bool
-	awaited     atomic.Bool
+	// wait is set while a goroutine waits for the exit.
+	wait atomic.Pointer[exitWait]
+	// stopCreating ends the waits and retries of the latest start.
+	stopCreating atomic.Pointer[context.CancelFunc]
 
 	mu sync.Mutex
 	knowledge

@@ -18,6 +18,9 @@ import (
 // attachLinger is how long an attach that leaves stdin open still shows output after its input has ended.
 const attachLinger = time.Second
 
+// closedInputAfter is how long an attach looks for a reader of stdin before it takes that for closed.
+const closedInputAfter = 5 * time.Second
+
 // Attach implements backend.Backend. The shim holds stdin open itself, so a container's input
 // outlasts an attach, and our restart.
 func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.Streams, tap backend.Tap) error {
@@ -34,7 +37,7 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 	if streams.Stdin == nil || !p.stdin {
 		return <-output
 	}
-	stdin, err := openInput(session, c.path(stdinFIFO))
+	stdin, err := openInput(session, c.path(stdinFIFO), closedInputAfter)
 	if err != nil {
 		cancel()
 		<-output
@@ -50,7 +53,7 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 	endInput := func() {
 		_ = stdin.Close()
 		if closes {
-			daemon.closeInput(ctx, c.id, "")
+			go daemon.closeInput(ctx, c.id, "")
 		}
 	}
 	select {
@@ -75,10 +78,8 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 
 // closeInput makes the shim let go of a process's stdin, which then ends.
 func (daemon *connection) closeInput(ctx context.Context, id, execID string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
-	defer cancel()
 	// It fails only where the process or the daemon is gone, which the wait reports.
-	_, _ = daemon.tasks.CloseIO(ctx, &tasksapi.CloseIORequest{ContainerID: id, ExecID: execID, Stdin: true})
+	_, _ = daemon.tasks.CloseIO(context.WithoutCancel(ctx), &tasksapi.CloseIORequest{ContainerID: id, ExecID: execID, Stdin: true})
 }
 
 func (daemon *connection) followSize(ctx context.Context, id, execID string, sizes <-chan backend.TerminalSize) {
@@ -104,8 +105,8 @@ func makeFIFO(path string) error {
 
 // openInput opens a FIFO once the shim, which does so in the background, is reading it. What is
 // written before then could be lost.
-func openInput(ctx context.Context, path string) (fifo *os.File, err error) {
-	poll(ctx, 5*time.Second, func() bool {
+func openInput(ctx context.Context, path string, limit time.Duration) (fifo *os.File, err error) {
+	poll(ctx, limit, func() bool {
 		fifo, err = os.OpenFile(path, os.O_WRONLY|unix.O_NONBLOCK, 0)
 		return !errors.Is(err, unix.ENXIO)
 	})

@@ -101,7 +101,7 @@ func (b *Backend) begin(ctx context.Context, request *backend.Process, role stri
 	}
 	if making.snapshot().launch != nil {
 		// A pod's directory outlives a pause container that failed.
-		making.forgetTask(ctx)
+		making.forgetTask()
 	}
 	making.labels[backend.LabelOwner] = b.options.Owner
 	making.labels[backend.LabelRole] = role

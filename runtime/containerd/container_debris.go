@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/containerd/containerd/v2/defaults"
+	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/lostshim"
@@ -16,15 +17,11 @@ import (
 // Our death cancels a task's create, and the shim then kills the OCI runtime halfway. These free what
 // that can leave. The daemon must have no task for the container.
 
-func (b *Backend) dismissShim(ctx context.Context, c *container, p *plan) {
-	if !p.sandboxed {
-		defer b.shims.enter(ctx, p.podID, shared)()
-		b.shimGroup(p.podID).Dismiss(ctx, c.id)
-	}
-}
-
 // ReleasePod implements backend.Backend. Here a pod's key is its ID.
-func (b *Backend) ReleasePod(ctx context.Context, key string) { b.shimGroup(key).End(ctx) }
+func (b *Backend) ReleasePod(ctx context.Context, key string) {
+	b.shims.with(key, func(gate *shimGate) { clear(gate.tasks) })
+	b.shimGroup(key).End(ctx)
+}
 
 func (b *Backend) shimGroup(podID string) lostshim.Group {
 	return lostshim.Group{DaemonSocket: b.socket, Namespace: b.options.Namespace, Name: podID}
@@ -38,13 +35,30 @@ func removeCgroup(cgroupsPath, id string) {
 
 // clearRuntimeState makes the OCI runtime forget the container, whose ID it would otherwise refuse.
 func (b *Backend) clearRuntimeState(ctx context.Context, c *container, p *plan) {
-	dir := filepath.Join(defaults.DefaultStateDir, "runc", b.options.Namespace, c.id)
-	if _, err := os.Lstat(dir); err != nil || p.sandboxed {
+	if _, err := os.Lstat(b.runtimeStateDir(c)); err == nil {
+		b.undoCreate(ctx, c, p)
+	}
+}
+
+// undoCreate ends and removes all that the OCI runtime has of a container, including a run of it that has outlived its shim.
+func (b *Backend) undoCreate(ctx context.Context, c *container, p *plan) {
+	if p.sandboxed {
 		return
 	}
+	killRuntime(c.id)
 	killStrays(ctx, c, p)
 	removeCgroup(p.cgroupsPath, c.id)
-	_ = os.RemoveAll(dir)
+	_ = os.RemoveAll(b.runtimeStateDir(c))
+}
+
+func (b *Backend) runtimeStateDir(c *container) string {
+	return filepath.Join(defaults.DefaultStateDir, "runc", b.options.Namespace, c.id)
+}
+
+func killRuntime(id string) {
+	if err := proctree.KillRuntime(id); err != nil {
+		logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
+	}
 }
 
 // killStrays ends what runs in a container without a task. It would run on beside kubelet's replacement.

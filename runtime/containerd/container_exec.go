@@ -8,11 +8,14 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/typeurl/v2"
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/status"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -42,7 +45,7 @@ type execResult struct {
 
 // Exec implements backend.Backend. A command that has exited by the deadline is no timeout, even if
 // its output ends only afterwards.
-func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams) (int, error) {
+func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams, created func(execID string)) (int, error) {
 	daemon, c, p, err := b.open(ctx, ref)
 	if err != nil {
 		return 0, err
@@ -66,6 +69,7 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	e := &execution{daemon: daemon, sandboxed: p.sandboxed, streams: streams, request: &tasksapi.ExecProcessRequest{
 		ContainerID: c.id, ExecID: "exec-" + rand.Text(), Spec: encoded, Terminal: streams.TTY,
 	}}
+	created(e.request.GetExecID())
 	result := make(chan execResult, 1)
 	go func() {
 		code, err := e.run(ctx, scratch)
@@ -141,18 +145,18 @@ func (e *execution) start(ctx context.Context, scratch string) (int, error) {
 		reply, err := e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: id, ExecID: execID})
 		e.ended <- execResult{int(reply.GetExitStatus()), err}
 	}()
-	starting, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(cleanupTimeout, cancel) })()
-	reply, err := e.daemon.tasks.Start(starting, &tasksapi.StartRequest{ContainerID: id, ExecID: execID})
+	reply, err := e.daemon.tasks.Start(context.WithoutCancel(ctx), &tasksapi.StartRequest{ContainerID: id, ExecID: execID})
 	if err != nil {
+		if reason := status.Convert(err).Message(); strings.Contains(reason, backend.RuntimeExecFailed) {
+			return 0, backend.ExecRefused{Reason: reason}
+		}
 		return 0, failure("start the command", err)
 	}
 	if e.streams.TTY {
 		go e.daemon.followSize(ctx, id, execID, e.streams.Resize)
 	}
 	if e.streams.Stdin != nil {
-		stdin, err := openInput(starting, e.request.GetStdin())
+		stdin, err := openInput(ctx, e.request.GetStdin(), forever)
 		if err != nil {
 			e.kill(ctx, int(reply.GetPid()))
 			return 0, fmt.Errorf("open the command's stdin: %w", err)
@@ -190,8 +194,31 @@ func (e *execution) makeOutput(path string, to io.Writer) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	e.outputs = append(e.outputs, newOutputPump(fifo, to))
+	e.outputs = append(e.outputs, newOutputPump(fifo, to, e.awaitShim))
 	return path, nil
+}
+
+// awaitShim returns once the shim has shown that it is running.
+func (e *execution) awaitShim(ctx context.Context) {
+	_, _ = e.daemon.process(ctx, e.request.GetContainerID(), e.request.GetExecID())
+}
+
+// EndExec implements backend.Backend.
+func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) error {
+	daemon, c, p, err := b.open(ctx, ref)
+	if err != nil {
+		return err
+	}
+	process, err := daemon.process(ctx, c.id, execID)
+	if err != nil {
+		return failure("ask for the command", err)
+	}
+	e := &execution{daemon: daemon, sandboxed: p.sandboxed, request: &tasksapi.ExecProcessRequest{ContainerID: c.id, ExecID: execID}}
+	if status := process.GetStatus(); status != task.Status_CREATED && status != task.Status_STOPPED {
+		e.kill(ctx, int(process.GetPid()))
+	}
+	e.delete(ctx)
+	return nil
 }
 
 func (e *execution) feed(ctx context.Context, stdin *os.File) {
@@ -208,16 +235,13 @@ func (e *execution) kill(ctx context.Context, pid int) {
 	if !e.sandboxed && proctree.Kill(pid, e.request.GetContainerID()) == nil {
 		return
 	}
-	ctx, cancel := detach(ctx)
-	defer cancel()
-	_, _ = e.daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
+	_, _ = e.daemon.tasks.Kill(context.WithoutCancel(ctx), &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
 }
 
 // delete makes the shim forget the command. The shim first waits a while for background children
 // to close their output, and must not block on a full FIFO meanwhile.
 func (e *execution) delete(ctx context.Context) {
-	ctx, cancel := detach(ctx)
-	defer cancel()
+	ctx = context.WithoutCancel(ctx)
 	for _, output := range e.outputs {
 		go output.discardRest()
 	}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 // An exit is how a container ended. It is stored state wherever the daemon may forget it before the core has it.
@@ -29,8 +30,15 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 	if c.undoing() {
 		return backend.State{Phase: backend.Created}, nil
 	}
-	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
-	switch process := reply.GetProcess(); {
+	if seen := c.snapshot(); seen.launch != nil && seen.exit == nil {
+		// After our restart, this is all that the gate knows of a task while its shim is slow to answer.
+		b.shims.observe(p.podID, c.id, true)
+	}
+	process, err := daemon.process(ctx, c.id, "")
+	if unlessAbsent(err) == nil {
+		b.shims.observe(p.podID, c.id, err == nil)
+	}
+	switch {
 	case absent(err):
 		return b.inspectWithoutTask(ctx, daemon, c)
 	case err != nil:
@@ -59,11 +67,15 @@ func (b *Backend) inspectWithoutTask(ctx context.Context, daemon *connection, c 
 	if _, _, err := b.record(ctx, daemon, c.id); err != nil {
 		return backend.State{}, err
 	}
-	// The wait may be about to bring the exit of a task that another client deleted at once.
-	poll(ctx, time.Second, func() bool { return !c.awaited.Load() })
+	// The wait may be about to bring the exit of a task that another client deleted at once. It brings
+	// nothing while the process lives on in a shim that the daemon has lost.
+	err := waitFor(ctx, func() bool {
+		started := c.snapshot().launch
+		return c.wait.Load() == nil || started == nil || proctree.Alive(started.PID, c.id)
+	})
 	seen := c.snapshot()
 	if seen.exit == nil {
-		return backend.State{Phase: backend.Created, MayHaveRun: seen.launch != nil}, ctx.Err()
+		return backend.State{Phase: backend.Created, MayHaveRun: seen.launch != nil}, err
 	}
 	c.closeFiles()
 	return seen.exitedState(), nil
@@ -90,12 +102,8 @@ func (c *container) ended(status uint32, at *timestamppb.Timestamp) {
 		if k.launch != nil {
 			watch = k.launch.OOM
 		}
-		suspect := status != 0 && !c.killed.Load()
-		k.exit.OOMKilled = suspect && c.sawOOM.Load()
 		// The counters are consulted in any case, so that no other container is blamed for these kills.
-		if watch.settle(suspect && status == killedStatus, k.oomAlarm) && suspect {
-			k.exit.OOMKilled = true
-		}
+		k.exit.OOMKilled = watch.settle(status == killedStatus && !c.killed.Load(), k.oomAlarm) || c.sawOOM.Load()
 	})
 }
 
@@ -106,27 +114,46 @@ func (c *container) saveExit() {
 	}
 }
 
+// An exitWait is the goroutine that waits for one task's exit.
+type exitWait struct {
+	cancel context.CancelFunc
+	done   chan struct{}
+}
+
 // await hints at a running container's exit. It does nothing if a wait is under way.
 func (b *Backend) await(c *container) {
-	if !c.awaited.CompareAndSwap(false, true) {
+	ctx, cancel := context.WithCancel(b.life)
+	wait := &exitWait{cancel, make(chan struct{})}
+	if !c.wait.CompareAndSwap(nil, wait) {
+		cancel()
 		return
 	}
 	go func() {
-		exited := b.waitForExit(c)
-		c.awaited.Store(false)
+		defer cancel()
+		exited := b.waitForExit(ctx, c)
+		c.wait.Store(nil)
+		close(wait.done)
 		if exited {
 			b.hint(c.id)
 		}
 	}()
 }
 
+// endWait returns once no wait can report an exit any more.
+func (c *container) endWait() {
+	if wait := c.wait.Load(); wait != nil {
+		wait.cancel()
+		<-wait.done
+	}
+}
+
 // waitForExit reports whether the container may have ended.
-func (b *Backend) waitForExit(c *container) bool {
-	for b.life.Err() == nil {
+func (b *Backend) waitForExit(ctx context.Context, c *container) bool {
+	for ctx.Err() == nil {
 		daemon, err := b.daemon()
 		if err == nil {
 			var reply *tasksapi.WaitResponse
-			if reply, err = daemon.tasks.Wait(b.life, &tasksapi.WaitRequest{ContainerID: c.id}); err == nil {
+			if reply, err = daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id}); err == nil {
 				c.ended(reply.GetExitStatus(), reply.GetExitedAt())
 				return true
 			}
@@ -135,7 +162,7 @@ func (b *Backend) waitForExit(c *container) bool {
 			// The task is gone or its shim died. Inspect will tell, once the daemon has cleaned up.
 			return absent(err)
 		}
-		if b.waitAtShim(c) {
+		if b.waitAtShim(ctx, c) {
 			return true
 		}
 		// A daemon that is back may already have been listed, with this wait taken for a live one.
@@ -148,12 +175,12 @@ func (b *Backend) waitForExit(c *container) bool {
 
 // waitAtShim waits without the daemon. When containerd 1.7 or later starts, it deletes the tasks
 // that have ended and keeps no exit status, so we must have it by then.
-func (b *Backend) waitAtShim(c *container) bool {
+func (b *Backend) waitAtShim(ctx context.Context, c *container) bool {
 	started := c.snapshot().launch
 	if started == nil {
 		return false
 	}
-	reply, err := started.Shim.wait(b.life, b.options.Namespace, c.id)
+	reply, err := started.Shim.wait(ctx, b.options.Namespace, c.id)
 	if err != nil {
 		return false
 	}
@@ -169,7 +196,7 @@ func (b *Backend) drain(ctx context.Context, daemon *connection, c *container, p
 	if seen.drained || p.pause {
 		return nil
 	}
-	if seen.launch != nil && len(seen.launch.Shim.Outputs) > 0 && poll(ctx, 250*time.Millisecond, seen.launch.Shim.closedOutput) {
+	if seen.launch != nil && seen.launch.Shim.awaitOutput(ctx) {
 		c.rescueOutput(b.life)
 	} else {
 		c.saveExit()
@@ -180,16 +207,4 @@ func (b *Backend) drain(ctx context.Context, daemon *connection, c *container, p
 	c.closeFiles()
 	c.learn(func(k *knowledge) { k.drained = true })
 	return nil
-}
-
-// poll reports whether a condition, which is expected within moments, came true in time.
-func poll(ctx context.Context, limit time.Duration, condition func() bool) bool {
-	deadline := time.Now().Add(limit)
-	for pause := 100 * time.Microsecond; !condition(); pause = min(2*pause, 10*time.Millisecond) {
-		if ctx.Err() != nil || time.Now().After(deadline) {
-			return false
-		}
-		time.Sleep(pause)
-	}
-	return true
 }

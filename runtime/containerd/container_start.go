@@ -1,12 +1,15 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/core/mount"
 	"google.golang.org/grpc/codes"
 
@@ -60,9 +63,9 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		if inspectErr != nil || state.Phase != backend.Created {
 			return state, inspectErr
 		}
-		var existing *tasksapi.GetResponse
-		existing, err = daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
-		pid = int(existing.GetProcess().GetPid())
+		var existing *task.Process
+		existing, err = daemon.process(ctx, c.id, "")
+		pid = int(existing.GetPid())
 	}
 	if err != nil {
 		return backend.State{}, failure("create the container's task", err)
@@ -93,6 +96,22 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	return started.state(backend.Running), nil
 }
 
+// AbortStart implements backend.Backend. Cancelling the request would not do: the shim never hears of
+// that, and the daemon would clean up while the OCI runtime is still at work.
+func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
+	id := cmp.Or(ref.ID, ref.Key)
+	c := b.known(id)
+	if c != nil {
+		if stop := c.stopCreating.Load(); stop != nil {
+			(*stop)()
+		}
+	}
+	killRuntime(id)
+	if c != nil && c.snapshot().plan != nil {
+		killStrays(ctx, c, c.snapshot().plan)
+	}
+}
+
 func (l *launch) state(phase backend.Phase) backend.State {
 	if l == nil {
 		return backend.State{Phase: phase}
@@ -116,38 +135,59 @@ func (b *Backend) createTask(ctx context.Context, daemon *connection, c *contain
 	default:
 		request.Stdout, request.Stderr = c.path(stdoutSpool), c.path(stderrSpool)
 	}
-	defer b.shims.enter(ctx, p.podID, exclusive)()
-	for pause := 10 * time.Millisecond; ; pause *= 2 {
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	c.stopCreating.Store(&stop)
+	for try, pause := 1, 10*time.Millisecond; ; try, pause = try+1, min(2*pause, time.Second) {
+		leave, err := b.shims.enterCreate(waiting, p.podID, c.id, func() bool { return b.shimGroup(p.podID).Listening(ctx) })
+		if err != nil {
+			return 0, errors.New("another container of the pod is still being started or deleted")
+		}
 		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), p.mountLabel))
 		reply, err := daemon.tasks.Create(ctx, request)
+		leave(err == nil)
 		switch {
-		case err == nil || pause > 5*time.Second:
+		case err == nil, ctx.Err() != nil:
 			return int(reply.GetPid()), err
-		case metRuntimeState(err, c.id):
-			b.clearRuntimeState(ctx, c, p)
-		case !metDepartingTask(err, c.id) && !c.lostBundle(err):
+		case try < undoTries && metOldBundle(err, c.id):
+		case try < createTries && (metRuntimeState(err, c.id) || metDepartingShim(err)):
+			b.undoCreate(ctx, c, p)
+		case try < createTries && c.lostBundle(err):
+		default:
 			return 0, err
 		}
 		select {
 		case <-time.After(pause):
-		case <-ctx.Done():
-			return 0, ctx.Err()
+		case <-waiting.Done():
+			return 0, err
 		}
 	}
 }
 
-// metDepartingTask recognises a create that met the pod's shim as it was leaving with its last task,
-// or the bundle of an interrupted create that the daemon is still undoing.
-func metDepartingTask(err error, id string) bool {
-	says := func(text string) bool { return strings.Contains(err.Error(), text) }
-	return shimHungUp(err) || says(id+": file exists") ||
-		says("dial unix") && daemonCode(err) != codes.Unavailable
+const (
+	// createTries counts creates that really failed, so a slow node uses up no more than a quick one.
+	createTries = 15
+	// undoTries lasts longer than kubelet waits for a start. It ends the wait for a bundle that will never go.
+	undoTries = 150
+)
+
+// metOldBundle recognises the bundle of an interrupted create, which the daemon is still undoing.
+func metOldBundle(err error, id string) bool {
+	return strings.Contains(err.Error(), id+": file exists")
 }
 
-// metRuntimeState recognises the refusal of an ID by a new runc, an old runc or crun.
+// metDepartingShim recognises a create whose shim left. The gate cannot hold back the shutdown that
+// follows another client's deletion, or the failure of a create beside this one.
+func metDepartingShim(err error) bool {
+	says := func(text string) bool { return strings.Contains(err.Error(), text) }
+	return shimHungUp(err) || daemonCode(err) != codes.Unavailable && (says("dial unix") || says("write unix") || says("read unix"))
+}
+
+// metRuntimeState recognises how a new runc, an old runc and crun refuse a container that they have begun before.
 func metRuntimeState(err error, id string) bool {
-	return slices.ContainsFunc([]string{"container with given ID already exists", "container with id exists", "`" + id + "` already exists"},
-		func(refusal string) bool { return strings.Contains(err.Error(), refusal) })
+	return slices.ContainsFunc([]string{
+		"container with given ID already exists", "container's cgroup is not empty", "container with id exists", "`" + id + "` already exists",
+	}, func(refusal string) bool { return strings.Contains(err.Error(), refusal) })
 }
 
 // lostBundle recognises a create whose bundle the daemon removed, in its late undoing of an earlier

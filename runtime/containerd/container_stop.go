@@ -2,10 +2,10 @@ package containerd
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"syscall"
-	"time"
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
@@ -23,11 +23,11 @@ func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Si
 	if err != nil {
 		return err
 	}
-	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
+	process, err := daemon.process(ctx, c.id, "")
 	if err != nil {
 		return failure("ask for the container's task", unlessAbsent(err))
 	}
-	return c.signal(ctx, daemon, p, reply.GetProcess(), signal)
+	return c.signal(ctx, daemon, p, process, signal)
 }
 
 func (c *container) signal(ctx context.Context, daemon *connection, p *plan, process *task.Process, signal syscall.Signal) error {
@@ -113,61 +113,59 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 	if c.snapshot().reaped {
 		return nil
 	}
-	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.id})
-	if reply.GetProcess().GetStatus() == task.Status_CREATED {
-		_ = os.WriteFile(c.path(undoingFile), nil, 0o600)
-	}
-	neverRan := reply.GetProcess().GetStatus() == task.Status_CREATED || c.undoing()
-	if absent(err) {
-		// containerd 1.6, killed during a create, keeps a shim with no task until it is told to delete that task.
-		if err := b.deleteTask(ctx, daemon, c, p); err != nil {
-			return err
-		}
-		killStrays(ctx, c, p)
-		b.dismissShim(ctx, c, p)
-		removeCgroup(p.cgroupsPath, c.id)
-		if neverRan {
-			c.forgetTask(ctx)
-		}
-		return nil
-	}
-	if err != nil {
+	process, err := daemon.process(ctx, c.id, "")
+	if unlessAbsent(err) != nil {
 		return failure("ask for the container's task", err)
 	}
-	if err := c.signal(ctx, daemon, p, reply.GetProcess(), unix.SIGKILL); err != nil {
-		return err
-	}
-	if reply.GetProcess().GetStatus() != task.Status_STOPPED {
+	hasTask := err == nil
+	switch status := process.GetStatus(); {
+	case !hasTask, status == task.Status_STOPPED:
+	case status == task.Status_CREATED:
+		_ = os.WriteFile(c.path(undoingFile), nil, 0o600)
+		// Some runtimes, runsc among them, refuse to signal a container that was never started, and a
+		// wait for it would never end. The OCI runtime kills a created container as it deletes it.
+		killStrays(ctx, c, p)
+	default:
+		if err := c.signal(ctx, daemon, p, process, unix.SIGKILL); err != nil {
+			return err
+		}
 		if _, err := daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
 			return failure("wait for the container to die", err)
 		}
 	}
-	if err := b.deleteTask(ctx, daemon, c, p); err != nil {
+	if err := b.deleteTask(ctx, daemon, c, p, hasTask); err != nil {
 		return err
 	}
-	if neverRan {
-		c.forgetTask(ctx)
-	} else {
+	if process.GetStatus() == task.Status_CREATED || c.undoing() {
+		c.forgetTask()
+	} else if hasTask {
 		c.learn(func(k *knowledge) { k.reaped = true })
 	}
 	return nil
 }
 
-// deleteTask asks again if the shim hung up: when a pod's last tasks are deleted together, it may
-// leave before it has answered for each.
-func (b *Backend) deleteTask(ctx context.Context, daemon *connection, c *container, p *plan) error {
-	defer b.shims.enter(ctx, p.podID, shared)()
-	var err error
-	poll(ctx, 10*time.Second, func() bool {
-		_, err = daemon.tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: c.id})
-		return unlessAbsent(err) == nil || !shimHungUp(err)
-	})
-	return failure("delete the container's task", unlessAbsent(err))
+// deleteTask asks even if there is no task: containerd 1.6, killed during a create, keeps a shim with
+// none until it is told to delete it.
+func (b *Backend) deleteTask(ctx context.Context, daemon *connection, c *container, p *plan, hasTask bool) error {
+	leave, alone, err := b.shims.enterDelete(ctx, p.podID, c.id)
+	if err != nil {
+		return fmt.Errorf("another container of the pod is still starting: %w", err)
+	}
+	defer leave()
+	if err := daemon.deleteTask(ctx, c.id); err != nil || hasTask {
+		return err
+	}
+	if !p.sandboxed {
+		killStrays(ctx, c, p)
+		b.shimGroup(p.podID).Dismiss(ctx, c.id, alone)
+	}
+	removeCgroup(p.cgroupsPath, c.id)
+	return nil
 }
 
 // forgetTask drops all traces of a task that is gone, so that none is taken for the next one's.
-func (c *container) forgetTask(ctx context.Context) {
-	poll(ctx, time.Second, func() bool { return !c.awaited.Load() })
+func (c *container) forgetTask() {
+	c.endWait()
 	c.closeFiles()
 	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
 	c.killed.Store(false)

@@ -25,7 +25,7 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// A connection is one session with the daemon, and what was learned at its start.
+// A connection is the client of the daemon, and what the latest Connect learned.
 type connection struct {
 	*client.Client
 	tasks   tasksapi.TasksClient
@@ -35,20 +35,15 @@ type connection struct {
 	criPlugin bool
 }
 
-// Connect implements backend.Daemon.
+// Connect implements backend.Daemon. Every connection shares one gRPC client, which finds a restarted
+// daemon by itself. Replacing it would cut the calls and streams that are under way.
 func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
-	daemon, err := b.dial()
+	daemon := *b.client
+	facts, err := b.probe(ctx, &daemon)
 	if err != nil {
 		return nil, err
 	}
-	facts, err := b.probe(ctx, daemon)
-	if err != nil {
-		_ = daemon.Close()
-		return nil, err
-	}
-	if previous := b.current.Swap(daemon); previous != nil {
-		_ = previous.Close()
-	}
+	b.current.Store(&daemon)
 	return facts, nil
 }
 
@@ -78,8 +73,9 @@ func (b *Backend) dial() (*connection, error) {
 		}),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
-			MinConnectTimeout: 10 * time.Second,
+			Backoff: backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 200 * time.Millisecond},
+			// A frozen daemon takes a connection and says nothing, which must not read as a daemon that is gone.
+			MinConnectTimeout: 24 * time.Hour,
 		}),
 		grpc.WithInitialWindowSize(window),
 		grpc.WithInitialConnWindowSize(window),

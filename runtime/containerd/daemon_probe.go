@@ -2,6 +2,7 @@ package containerd
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -71,7 +72,10 @@ func (b *Backend) probe(ctx context.Context, daemon *connection) (*backend.Facts
 			continue
 		}
 		probed, lacks, err := handler.probe(b.scope(ctx), daemon, snapshotter.GetCapabilities())
-		if err != nil {
+		if errors.Is(err, errNoAnswer) {
+			facts.Incomplete = true
+			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q has not yet said which features it has.", name))
+		} else if err != nil {
 			return nil, err
 		}
 		facts.Handlers = append(facts.Handlers, probed)

@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"sync"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
@@ -94,7 +95,7 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 	if err != nil {
 		return nil, err
 	}
-	listed, err := daemon.list(ctx, b.ownerFilter())
+	listed, err := daemon.list(ctx, b.awaited, b.ownerFilter())
 	// Other clients copy an image's labels to their containers, and an image may have been made from one of ours.
 	listed = slices.DeleteFunc(listed, func(entry backend.Listed) bool { return entry.ID != entry.Labels[backend.LabelKey] })
 	for _, entry := range listed {
@@ -109,6 +110,12 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 	return listed, err
 }
 
+// awaited reports whether a container runs, and a wait will tell us when it no longer does.
+func (b *Backend) awaited(id string) bool {
+	c := b.known(id)
+	return c != nil && c.wait.Load() != nil && c.snapshot().launch != nil
+}
+
 // Strangers implements backend.Daemon.
 func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	daemon, err := b.daemon()
@@ -119,7 +126,7 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	filters := []string{"labels." + strconv.Quote(labelKind) + notOurs, "labels." + strconv.Quote(backend.LabelOwner) + notOurs}
 	var names []string
 	for namespace := range map[string]bool{kubernetesNamespace: true, b.options.Namespace: true} {
-		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), filters...)
+		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), b.awaited, filters...)
 		if err != nil {
 			return nil, err
 		}
@@ -147,7 +154,7 @@ func (b *Backend) ownerFilter() string {
 }
 
 // list returns the containers that match any filter. Their specs would not fit in one message.
-func (daemon *connection) list(ctx context.Context, filters ...string) ([]backend.Listed, error) {
+func (daemon *connection) list(ctx context.Context, awaited func(id string) bool, filters ...string) ([]backend.Listed, error) {
 	stream, err := daemon.records.ListStream(ctx, &containersapi.ListContainersRequest{Filters: filters})
 	if err != nil {
 		return nil, failure("list containers", err)
@@ -164,28 +171,28 @@ func (daemon *connection) list(ctx context.Context, filters ...string) ([]backen
 		record := message.GetContainer()
 		listed = append(listed, backend.Listed{ID: record.GetID(), Labels: record.GetLabels(), CreatedAt: record.GetCreatedAt().AsTime()})
 	}
-	if len(listed) == 0 {
-		return nil, nil
-	}
-	tasks, err := daemon.tasks.List(ctx, &tasksapi.ListTasksRequest{})
-	if err != nil {
-		return nil, failure("list tasks", err)
-	}
-	phases := map[string]backend.Phase{}
-	for _, process := range tasks.GetTasks() {
-		phases[process.GetID()] = phase(process.GetStatus())
-	}
+	// Each task is asked for by itself. containerd's own list asks the shims of all clients in turn, waits
+	// 2 s for each task of a slow one, and then leaves that task out (addTasks in plugins/services/tasks/local.go).
+	asking, cancel := context.WithTimeout(ctx, slowAnswer)
+	defer cancel()
+	var asked sync.WaitGroup
 	for i := range listed {
-		listed[i].Phase = phases[listed[i].ID]
+		entry := &listed[i]
+		if entry.Phase = backend.Running; !awaited(entry.ID) {
+			asked.Go(func() { entry.Phase = daemon.phase(asking, entry.ID) })
+		}
 	}
-	return listed, nil
+	asked.Wait()
+	return listed, ctx.Err()
 }
 
-func phase(status task.Status) backend.Phase {
-	switch status {
-	case task.Status_CREATED:
+// phase says Running of a task whose state it cannot learn, which makes no caller do anything unsafe.
+func (daemon *connection) phase(ctx context.Context, id string) backend.Phase {
+	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: id})
+	switch status := reply.GetProcess().GetStatus(); {
+	case absent(err), status == task.Status_CREATED:
 		return backend.Created
-	case task.Status_STOPPED:
+	case status == task.Status_STOPPED:
 		return backend.Exited
 	default:
 		return backend.Running

@@ -14,9 +14,11 @@ import (
 // After a command's exit its output normally ends within moments. It does not while a background
 // child holds it, and then one of these budgets runs out.
 const (
-	// drainPatience is the time spent waiting for more output, which on a busy node the shim can be
-	// slow to copy. Time spent writing it is free.
+	// drainPatience is the time spent waiting for more output. Time spent writing it is free.
 	drainPatience = 2 * time.Second
+	// drainSlice is the most that one wait counts for. After a silent one we hear from the shim before
+	// the next, so a shim that is not running, and so cannot copy, uses up no patience.
+	drainSlice = 200 * time.Millisecond
 	// drainBytes is more than the pipes between the command and us can hold.
 	drainBytes = 2 << 20
 )
@@ -27,15 +29,16 @@ var outputBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
 type outputPump struct {
 	fifo             *os.File
 	to               io.Writer
+	awaitShim        func(context.Context)
 	ended, abandoned atomic.Bool
 	done             chan struct{}
 }
 
-func newOutputPump(fifo *os.File, to io.Writer) *outputPump {
+func newOutputPump(fifo *os.File, to io.Writer, awaitShim func(context.Context)) *outputPump {
 	if to == nil {
 		to = io.Discard
 	}
-	return &outputPump{fifo: fifo, to: to, done: make(chan struct{})}
+	return &outputPump{fifo: fifo, to: to, awaitShim: awaitShim, done: make(chan struct{})}
 }
 
 // run starts once the shim has opened the FIFO. It aborts the command if its output cannot be delivered.
@@ -44,26 +47,31 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 	buffer := outputBuffers.Get().(*[32 << 10]byte)
 	defer outputBuffers.Put(buffer)
 	patience, allowance := drainPatience, drainBytes
-	for allowance > 0 {
+	// A deadline does not end this: the command may have exited in time.
+	for allowance > 0 && !errors.Is(ctx.Err(), context.Canceled) {
 		draining, began := p.ended.Load(), time.Now()
 		if draining {
-			_ = p.fifo.SetReadDeadline(began.Add(patience))
+			_ = p.fifo.SetReadDeadline(began.Add(min(patience, drainSlice)))
 		}
 		n, err := p.fifo.Read(buffer[:])
+		if draining {
+			patience -= min(time.Since(began), drainSlice)
+		}
 		switch late := errors.Is(err, os.ErrDeadlineExceeded); {
 		case p.abandoned.Load():
 			return
 		case late && !draining:
 			continue
+		case late && patience > 0:
+			p.awaitShim(context.WithoutCancel(ctx))
+			continue
 		case late:
 			n = readNow(p.fifo, buffer[:])
 		}
-		// A deadline does not end this: the command may have exited in time.
 		if errors.Is(ctx.Err(), context.Canceled) || n == 0 {
 			return
 		}
 		if draining {
-			patience -= time.Since(began)
 			allowance -= n
 		}
 		if _, err := p.to.Write(buffer[:n]); err != nil {

@@ -26,7 +26,7 @@ func pumpAfterExit(t *testing.T, to io.Writer, fill func(*os.File)) error {
 	fill(writer)
 	ctx, abort := context.WithCancelCause(t.Context())
 	defer abort(nil)
-	pump := newOutputPump(reader, to)
+	pump := newOutputPump(reader, to, func(context.Context) {})
 	pump.processEnded()
 	pump.run(ctx, abort)
 	return context.Cause(ctx)
@@ -54,6 +54,22 @@ func TestOutputThatTheShimCopiesLateIsDelivered(t *testing.T) {
 			_ = pipe.Close()
 		})
 	}))
+	assert.Equal(t, "late", got.String())
+}
+
+func TestOutputOfAFrozenShimIsWaitedFor(t *testing.T) {
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer reader.Close()
+	var got bytes.Buffer
+	// The shim answers at last, and copies just after that.
+	pump := newOutputPump(reader, &got, func(context.Context) {
+		time.Sleep(drainPatience)
+		_, _ = writer.WriteString("late")
+		_ = writer.Close()
+	})
+	pump.processEnded()
+	pump.run(t.Context(), func(error) {})
 	assert.Equal(t, "late", got.String())
 }
 

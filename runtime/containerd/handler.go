@@ -15,6 +15,7 @@ import (
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/pkg/kernelversion"
 	"github.com/opencontainers/runtime-spec/specs-go/features"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -67,11 +68,21 @@ func (h Handler) sandboxed() bool {
 	return h.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
 }
 
+// probePatience keeps a further handler that hangs from holding up the node. It is asked again later.
+const probePatience = 5 * time.Second
+
+var errNoAnswer = errors.New("the runtime did not say what it offers")
+
 // probe finds what a handler can do, and words what it cannot.
 func (h Handler) probe(ctx context.Context, daemon *connection, snapshotterCapabilities []string) (backend.Handler, []string, error) {
+	if h.Name != "" {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, probePatience, errNoAnswer)
+		defer cancel()
+	}
 	offered, err := h.features(ctx, daemon)
 	if err != nil {
-		return backend.Handler{}, nil, err
+		return backend.Handler{Name: h.Name, Sandboxed: h.sandboxed()}, nil, err
 	}
 	probed := backend.Handler{
 		Name:              h.Name,
@@ -95,9 +106,7 @@ func (h Handler) features(ctx context.Context, daemon *connection) (*features.Fe
 	if h.Type == runcShim {
 		options = &runcoptions.Options{BinaryName: h.Binary}
 	}
-	ask, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	info, err := daemon.RuntimeInfo(ask, h.Type, options)
+	info, err := daemon.RuntimeInfo(ctx, h.Type, options)
 	if err == nil {
 		if offered, ok := info.Features.(*features.Features); ok {
 			return offered, nil
@@ -109,12 +118,16 @@ func (h Handler) features(ctx context.Context, daemon *connection) (*features.Fe
 	offered := &features.Features{}
 	if h.Type == runcShim {
 		// containerd 1.x cannot ask for us.
-		output, err := exec.CommandContext(ask, cmp.Or(h.Binary, "runc"), "features").Output()
+		command := exec.CommandContext(ctx, cmp.Or(h.Binary, "runc"), "features")
+		// A wrapper that is killed may leave a child holding its output.
+		command.Cancel = func() error { return unix.Kill(-command.Process.Pid, unix.SIGKILL) }
+		command.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
+		output, err := command.Output()
 		if errors.Join(err, json.Unmarshal(output, offered)) != nil {
 			offered = &features.Features{}
 		}
 	}
-	return offered, ctx.Err()
+	return offered, context.Cause(ctx)
 }
 
 func mapsIDs(linux *features.Linux) bool {

@@ -10,13 +10,12 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"time"
 
 	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/ttrpc"
-	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
 )
 
 // A shim is what /proc shows of the process that serves a task. It is stored state. Everything
@@ -101,6 +100,42 @@ func shimAddress(bundle string) (socket string, version int) {
 	return strings.TrimPrefix(bootstrap.Address, "unix://"), max(bootstrap.Version, 2)
 }
 
+// hasWriter reports whether any process can still write to a stream, or whether that is not known.
+func (o shimOutput) hasWriter() bool {
+	pipe, err := unix.Open(o.Pipe.Path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return true
+	}
+	defer unix.Close(pipe)
+	state := []unix.PollFd{{Fd: int32(pipe)}}
+	_, _ = unix.Poll(state, 0)
+	return state[0].Revents&unix.POLLHUP == 0
+}
+
+// finishingOutput reports whether the shim is copying the last of some stream, and of none that could go on.
+func (s shim) finishingOutput() (finishing bool) {
+	for _, output := range s.Outputs {
+		if output.File.open() {
+			if !output.Pipe.open() || output.hasWriter() {
+				return false
+			}
+			finishing = true
+		}
+	}
+	return finishing
+}
+
+// awaitOutput reports whether the shim has closed an ended task's outputs. It waits for as long as
+// the shim is only behind, but briefly where a process outside the container may hold a stream open.
+func (s shim) awaitOutput(ctx context.Context) bool {
+	const patience = 250 * time.Millisecond
+	if len(s.Outputs) == 0 {
+		return false
+	}
+	return poll(ctx, patience, s.closedOutput) ||
+		waitFor(ctx, func() bool { return !s.finishingOutput() }) == nil && s.closedOutput()
+}
+
 // closedOutput reports whether the shim has closed all of Outputs.
 func (s shim) closedOutput() bool {
 	for _, output := range s.Outputs {
@@ -131,51 +166,4 @@ func (s shim) wait(ctx context.Context, namespace, id string) (*shimapi.WaitResp
 // shimHungUp goes by the text, which is all that the daemon passes on.
 func shimHungUp(err error) bool {
 	return strings.Contains(err.Error(), ttrpc.ErrClosed.Error()) || strings.Contains(err.Error(), ttrpc.ErrServerClosed.Error())
-}
-
-// The weights with which callers enter a shim's gate.
-const (
-	shared    = 1
-	exclusive = 1 << 20
-)
-
-// shimGates keep a task's creation apart from deletions in its pod. A pod's tasks share one shim,
-// which leaves with the last of them and would take a task that is half made along.
-type shimGates struct {
-	mu    sync.Mutex
-	gates map[string]*shimGate
-}
-
-type shimGate struct {
-	*semaphore.Weighted
-	users int
-}
-
-// enter waits only so long, so that one stuck task does not stop the rest of its pod.
-func (g *shimGates) enter(ctx context.Context, podID string, weight int64) (leave func()) {
-	g.mu.Lock()
-	if g.gates == nil {
-		g.gates = map[string]*shimGate{}
-	}
-	gate := g.gates[podID]
-	if gate == nil {
-		gate = &shimGate{Weighted: semaphore.NewWeighted(exclusive)}
-		g.gates[podID] = gate
-	}
-	gate.users++
-	g.mu.Unlock()
-
-	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
-	defer cancel()
-	entered := gate.Acquire(ctx, weight) == nil
-	return func() {
-		if entered {
-			gate.Release(weight)
-		}
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if gate.users--; gate.users == 0 {
-			delete(g.gates, podID)
-		}
-	}
 }

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"tags.cncf.io/container-device-interface/pkg/cdi"
@@ -45,6 +46,8 @@ type Backend struct {
 	containers containerCache
 	images     imageCache
 	oom        oomLedger
+	// scratchInUse holds the keys of the scratch containers that a call is reading.
+	scratchInUse sync.Map
 }
 
 var (

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"time"
 
 	"github.com/containerd/containerd/api/services/containers/v1"
 	"github.com/containerd/containerd/api/services/leases/v1"
@@ -17,9 +16,6 @@ import (
 	"github.com/criserver/criserver/internal/lostshim"
 	"github.com/criserver/criserver/internal/state"
 )
-
-// debrisTimeout allows for a busy node, since nothing tries again.
-const debrisTimeout = 10 * time.Second
 
 // clearDebris frees what outlives a container that Docker has removed, if dockerd was killed during
 // its life. All of it is named by the container's ID, and Docker's API no longer reaches it.
@@ -32,7 +28,7 @@ func (d *daemon) clearDebris(ctx context.Context, saved record, id string) {
 	if d.underlay != nil {
 		err = d.underlay.removeTask(ctx, id)
 		shim := d.underlay.shimGroup(cmp.Or(saved.ShimGroup, id))
-		shim.Dismiss(ctx, id)
+		shim.Dismiss(ctx, id, saved.ShimGroup == "" || saved.Pause)
 		if saved.ShimGroup == "" {
 			shim.End(ctx)
 		}
@@ -85,8 +81,7 @@ func (d *daemon) hasSaved(id string) bool {
 }
 
 func (u *underlay) removeTask(ctx context.Context, id string) error {
-	ctx, cancel := u.requestWithin(ctx, debrisTimeout)
-	defer cancel()
+	ctx = u.scope(ctx)
 	records, processes := containers.NewContainersClient(u.conn), tasks.NewTasksClient(u.conn)
 	if _, err := records.Get(ctx, &containers.GetContainerRequest{ID: id}); err != nil {
 		return unlessAbsent(err)
@@ -101,8 +96,7 @@ func (u *underlay) removeTask(ctx context.Context, id string) error {
 
 // releaseLayer deletes the lease by which Docker keeps a container's snapshots.
 func (u *underlay) releaseLayer(ctx context.Context, id string) error {
-	ctx, cancel := u.requestWithin(ctx, debrisTimeout)
-	defer cancel()
+	ctx = u.scope(ctx)
 	client := leases.NewLeasesClient(u.conn)
 	// Looking first spares each removal a wait for the database's one writer.
 	held, err := client.List(ctx, &leases.ListRequest{Filters: []string{"id==" + id}})

@@ -1,6 +1,7 @@
 package docker
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/docker/docker/api/types"
 	"github.com/docker/docker/api/types/container"
 	"github.com/sirupsen/logrus"
@@ -36,12 +39,12 @@ type execution struct {
 
 // Exec runs a command in a container and returns its exit code. A command that has exited by the
 // deadline is no timeout, even if Docker says so only afterwards.
-func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams) (int, error) {
+func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams, created func(execID string)) (int, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return 0, err
 	}
-	created, err := ask(d, "exec_create", func() (container.ExecCreateResponse, error) {
+	reply, err := ask(d, "exec_create", func() (container.ExecCreateResponse, error) {
 		return d.api.ContainerExecCreate(ctx, ref.ID, container.ExecOptions{
 			Cmd:          command,
 			Tty:          streams.TTY,
@@ -54,7 +57,8 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	if err != nil {
 		return 0, err
 	}
-	e := execution{d: d, id: created.ID, containerID: ref.ID}
+	created(reply.ID)
+	e := execution{d: d, id: reply.ID, containerID: ref.ID}
 	conn, err := askOrUndo(ctx, d, "exec_start",
 		func(ctx context.Context) (types.HijackedResponse, error) {
 			return d.api.ContainerExecAttach(ctx, e.id, container.ExecAttachOptions{Tty: streams.TTY})
@@ -67,7 +71,10 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 		return 0, err
 	}
 
-	head := &headWriter{Writer: orDiscard(streams.Stdout)}
+	head := &headWriter{Writer: orDiscard(streams.Stdout), neverStarted: func() bool {
+		state, err := e.inspectUntil(ctx, hasStarted)
+		return err == nil && state.Pid == 0
+	}}
 	streams.Stdout = head
 	s := &session{
 		conn: conn, streams: streams, containerID: ref.ID, raw: streams.TTY,
@@ -86,7 +93,11 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	}
 	if result.Pid == 0 {
 		// Docker writes its reason in place of the output.
-		return 0, fmt.Errorf("the command did not start: %s", strings.TrimSpace(string(head.first)))
+		reason := strings.TrimSpace(string(head.first))
+		if strings.HasPrefix(reason, backend.RuntimeExecFailed) {
+			return 0, backend.ExecRefused{Reason: reason}
+		}
+		return 0, fmt.Errorf("the command did not start: %s", reason)
 	}
 	return result.ExitCode, nil
 }
@@ -130,10 +141,9 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 // kill kills the command and its children, for which Docker has no request. If the command had
 // exited by itself, it returns how.
 func (e execution) kill(ctx context.Context) *container.ExecInspect {
-	ctx, cancel := cleanupContext(ctx)
-	defer cancel()
+	ctx = context.WithoutCancel(ctx)
 	// Docker answers our start request before it starts the process.
-	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || state.ExitCode != 0 })
+	state, err := e.inspectUntil(ctx, hasStarted)
 	if err == nil && state.Running && errors.Is(syscall.Kill(state.Pid, 0), syscall.ESRCH) {
 		// Docker handles a container's exits one at a time, and has not come to this one.
 		state, err = e.inspectUntil(ctx, hasEnded)
@@ -150,6 +160,37 @@ func (e execution) kill(ctx context.Context) *container.ExecInspect {
 	return nil
 }
 
+// EndExec kills a command that no caller waits for. A dockerd that has restarted has forgotten it, but its containerd has not.
+func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) error {
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	pid, err := execution{d: d, id: execID, containerID: ref.ID}.runningPID(ctx)
+	if errors.Is(err, errclass.NotFound) && d.underlay != nil {
+		pid, err = d.underlay.execPID(ctx, ref.ID, execID)
+	}
+	if err != nil || pid == 0 {
+		return err
+	}
+	return proctree.Kill(pid, ref.ID)
+}
+
+// execPID returns 0 for a command that is not running.
+func (u *underlay) execPID(ctx context.Context, id, execID string) (int, error) {
+	reply, err := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id, ExecID: execID})
+	switch process := reply.GetProcess(); {
+	case err != nil:
+		return 0, unlessAbsent(err)
+	case process.GetStatus() == task.Status_UNKNOWN:
+		return 0, errors.New("the container's shim does not answer")
+	case process.GetStatus() == task.Status_STOPPED:
+		return 0, nil
+	default:
+		return int(process.GetPid()), nil
+	}
+}
+
 func (e execution) runningPID(ctx context.Context) (int, error) {
 	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || !state.Running })
 	if !state.Running {
@@ -157,6 +198,9 @@ func (e execution) runningPID(ctx context.Context) (int, error) {
 	}
 	return state.Pid, err
 }
+
+// hasStarted also holds once a start has failed.
+func hasStarted(state container.ExecInspect) bool { return state.Pid != 0 || state.ExitCode != 0 }
 
 func hasEnded(state container.ExecInspect) bool { return !state.Running }
 
@@ -175,14 +219,23 @@ func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecIn
 	}
 }
 
-// headWriter keeps the start of what passes through it.
+// headWriter keeps the start of a command's stdout. It holds back the reason that Docker writes there
+// for a command that did not start (postContainerExecStart in moby's daemon/server/router/container/exec.go).
 type headWriter struct {
 	io.Writer
-	first []byte
+	neverStarted func() bool
+	first        []byte
+	holding      bool
 }
 
 func (w *headWriter) Write(p []byte) (int, error) {
-	const keep = 1024
+	const keep = 8 << 10
+	if len(w.first) == 0 {
+		w.holding = bytes.HasPrefix(p, []byte(backend.RuntimeExecFailed)) && w.neverStarted()
+	}
 	w.first = append(w.first, p[:min(len(p), keep-len(w.first))]...)
+	if w.holding {
+		return len(p), nil
+	}
 	return w.Writer.Write(p)
 }

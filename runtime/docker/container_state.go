@@ -55,11 +55,24 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 	}
 	if err != nil && proctree.InContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
-		undo, cancel := cleanupContext(ctx)
-		defer cancel()
-		return backend.State{}, errors.Join(err, b.Signal(undo, ref, syscall.SIGKILL))
+		return backend.State{}, errors.Join(err, b.Signal(context.WithoutCancel(ctx), ref, syscall.SIGKILL))
 	}
 	return state, nil
+}
+
+// AbortStart kills the OCI runtime, since Docker has no way to cancel a start and holds the
+// container's lock throughout one (containerStart in moby's daemon/start.go).
+func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
+	ids, _ := b.daemonIDs(ctx, ref) // The core calls again.
+	for _, id := range ids {
+		if known := b.containers.peek(id); known != nil {
+			known.killed.Store(true)
+		}
+		if err := proctree.KillRuntime(id); err != nil {
+			logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
+		}
+		loadRecord(ref).killStrays(ctx, id)
+	}
 }
 
 func explainStart(err error, id string) error {

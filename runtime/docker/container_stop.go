@@ -35,11 +35,14 @@ func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Si
 		}
 	}
 	err = tell(d, "container_kill", func() error { return d.api.ContainerKill(ctx, ref.ID, strconv.Itoa(int(signal))) })
-	if errors.Is(err, errclass.NotFound) || says(err, "is not running") {
+	if errors.Is(err, errclass.NotFound) || says(err, "is not running") || killedButSlow(err) {
 		return nil
 	}
 	return err
 }
+
+// killedButSlow recognises a SIGKILL whose exit Docker did not hear of within its own 12 s (Kill in moby's daemon/kill.go).
+func killedButSlow(err error) bool { return says(err, "did not receive an exit event") }
 
 func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Signal) bool {
 	main, err := proctree.Open(pid, id)
@@ -88,11 +91,9 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	if err != nil {
 		return err
 	}
-	ids := []string{ref.ID}
-	if ref.ID == "" {
-		if ids, err = b.findByKey(ctx, ref.Key); err != nil {
-			return err
-		}
+	ids, err := b.daemonIDs(ctx, ref)
+	if err != nil {
+		return err
 	}
 	for _, id := range ids {
 		known := b.containers.peek(id)
@@ -106,6 +107,9 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 			return err
 		}
 		d.clearDebris(ctx, loadRecord(ref), id)
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		b.containers.forget(id)
 		if known != nil && known.imageID.Load() != nil {
 			b.finishRemoval(ctx, d, *known.imageID.Load())
@@ -114,9 +118,13 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	return unstage(ref)
 }
 
-func (b *Backend) findByKey(ctx context.Context, key string) ([]string, error) {
+// daemonIDs finds by its key a container whose create has not told us the ID.
+func (b *Backend) daemonIDs(ctx context.Context, ref backend.Ref) ([]string, error) {
+	if ref.ID != "" {
+		return []string{ref.ID}, nil
+	}
 	filter := b.ours()
-	filter.Add("label", backend.LabelKey+"="+key)
+	filter.Add("label", backend.LabelKey+"="+ref.Key)
 	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: filter})
 	ids := make([]string, len(summaries))
 	for i, summary := range summaries {
@@ -128,7 +136,11 @@ func (b *Backend) findByKey(ctx context.Context, key string) ([]string, error) {
 // remove also removes the anonymous volumes that the image's VOLUME lines made.
 func (d *daemon) remove(ctx context.Context, id string) error {
 	err := tell(d, "container_remove", func() error {
-		err := d.api.ContainerRemove(ctx, id, container.RemoveOptions{Force: true, RemoveVolumes: true})
+		options := container.RemoveOptions{Force: true, RemoveVolumes: true}
+		err := d.api.ContainerRemove(ctx, id, options)
+		for killedButSlow(err) {
+			err = d.api.ContainerRemove(ctx, id, options)
+		}
 		if says(err, "already in progress") {
 			return d.wait(ctx, id, container.WaitConditionRemoved)
 		}
@@ -152,9 +164,7 @@ func (d *daemon) wait(ctx context.Context, id string, condition container.WaitCo
 
 // discard removes a container that nobody waits for. If it fails, the core finds it by its labels.
 func (d *daemon) discard(ctx context.Context, id string) {
-	ctx, cancel := cleanupContext(ctx)
-	defer cancel()
-	if err := d.remove(ctx, id); err != nil {
+	if err := d.remove(context.WithoutCancel(ctx), id); err != nil {
 		logrus.WithError(err).WithField("container", id).Warn("An unused container was not removed")
 	}
 }

@@ -61,11 +61,6 @@ func askOrUndo[T any](ctx context.Context, d *daemon, operation string, request 
 	}
 }
 
-// cleanupContext outlives ctx for long enough to undo its work.
-func cleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-}
-
 func classify(err error) error {
 	if err == nil || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded) {
 		return err

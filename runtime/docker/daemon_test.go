@@ -216,7 +216,7 @@ func TestExecReturnsFromAFrozenDaemon(t *testing.T) {
 		cancel()
 		<-t.Context().Done()
 	})
-	_, err := b.Exec(ctx, backend.Ref{ID: "a"}, []string{"true"}, backend.Streams{})
+	_, err := b.Exec(ctx, backend.Ref{ID: "a"}, []string{"true"}, backend.Streams{}, func(string) {})
 	assert.ErrorIs(t, err, context.Canceled)
 }
 
@@ -233,7 +233,7 @@ func TestExecCutOffByTheDaemonsDeathIsNoSuccess(t *testing.T) {
 			_ = conn.Close()
 		}
 	})
-	_, err := b.Exec(t.Context(), backend.Ref{ID: "a"}, []string{"cat"}, backend.Streams{})
+	_, err := b.Exec(t.Context(), backend.Ref{ID: "a"}, []string{"cat"}, backend.Streams{}, func(string) {})
 	assert.ErrorIs(t, err, errclass.Unavailable)
 }
 

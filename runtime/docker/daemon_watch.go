@@ -51,12 +51,16 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 
 func eventTime(t time.Time) string { return fmt.Sprintf("%d.%09d", t.Unix(), t.Nanosecond()) }
 
-// List returns every container that carries our owner label.
+// List returns every container that carries our owner label, but for scratch containers in use.
 func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: b.ours()})
 	if err != nil {
 		return nil, err
 	}
+	summaries = slices.DeleteFunc(summaries, func(summary container.Summary) bool {
+		_, inUse := b.scratchInUse.Load(summary.Labels[backend.LabelKey])
+		return inUse
+	})
 	listed := make([]backend.Listed, len(summaries))
 	for i, summary := range summaries {
 		listed[i] = backend.Listed{ID: summary.ID, Phase: backend.Exited, Labels: summary.Labels, CreatedAt: time.Unix(summary.Created, 0)}

@@ -58,6 +58,8 @@ func (b *Backend) withScratch(ctx context.Context, d *daemon, imageID string, re
 	var random [32]byte
 	_, _ = rand.Read(random[:])
 	key := hex.EncodeToString(random[:])
+	b.scratchInUse.Store(key, nil)
+	defer b.scratchInUse.Delete(key)
 	id, err := d.create(ctx, &container.CreateRequest{
 		Config: &container.Config{
 			Image:           imageID,

@@ -68,8 +68,7 @@ func (d *daemon) startTime() time.Time {
 
 // freeAbandonedLayers goes by leases: dockerd takes one, named by the container's ID, before any snapshot.
 func (d *daemon) freeAbandonedLayers(ctx context.Context, began time.Time, window time.Duration) error {
-	listing, cancel := d.underlay.request(ctx)
-	defer cancel()
+	listing := d.underlay.scope(ctx)
 	held, err := leases.NewLeasesClient(d.underlay.conn).List(listing, &leases.ListRequest{})
 	if err != nil {
 		return err
@@ -99,8 +98,7 @@ func (d *daemon) isAbandoned(ctx context.Context, id string) (bool, error) {
 	if d.hasSaved(id) {
 		return false, nil
 	}
-	asking, cancel := d.underlay.request(ctx)
-	defer cancel()
+	asking := d.underlay.scope(ctx)
 	held, err := leases.NewLeasesClient(d.underlay.conn).ListResources(asking, &leases.ListResourcesRequest{ID: id})
 	if err != nil {
 		return false, unlessAbsent(err)

@@ -47,8 +47,7 @@ func (u *underlay) snapshotterRoot(ctx context.Context, snapshotter string) stri
 	if u == nil {
 		return ""
 	}
-	ctx, cancel := u.request(ctx)
-	defer cancel()
+	ctx = u.scope(ctx)
 	filter := fmt.Sprintf("type==%q,id==%q", snapshotterPlugin, snapshotter)
 	answer, err := introspection.NewIntrospectionClient(u.conn).Plugins(ctx, &introspection.PluginsRequest{Filters: []string{filter}})
 	if err != nil || len(answer.GetPlugins()) == 0 {
@@ -76,8 +75,7 @@ func (u *underlay) upperDir(ctx context.Context, snapshotter, key string) (strin
 	if u == nil {
 		return "", nil
 	}
-	ctx, cancel := u.request(ctx)
-	defer cancel()
+	ctx = u.scope(ctx)
 	answer, err := snapshots.NewSnapshotsClient(u.conn).Mounts(ctx, &snapshots.MountsRequest{Snapshotter: snapshotter, Key: key})
 	if len(answer.GetMounts()) == 0 {
 		return "", err

@@ -16,9 +16,8 @@ import (
 )
 
 const (
-	usualNamespace  = "moby"
-	underlayTimeout = 2 * time.Second
-	underlayRetry   = 250 * time.Millisecond
+	usualNamespace = "moby"
+	underlayRetry  = 250 * time.Millisecond
 )
 
 // underlay is the containerd under Docker. It knows what the Engine API does not say, and what a
@@ -78,12 +77,9 @@ func (u *underlay) close() error {
 	return u.conn.Close()
 }
 
-func (u *underlay) request(ctx context.Context) (context.Context, context.CancelFunc) {
-	return u.requestWithin(ctx, underlayTimeout)
-}
-
-func (u *underlay) requestWithin(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace), limit)
+// scope puts a request in Docker's namespace. It sets no deadline: Docker's own calls wait for this containerd too.
+func (u *underlay) scope(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace)
 }
 
 func absent(err error) bool { return status.Code(err) == codes.NotFound }

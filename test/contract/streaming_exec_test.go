@@ -114,8 +114,9 @@ func TestStreamingExec(t *testing.T) {
 		t.Log("a program that does not exist")
 		stdout.Reset()
 		code, err = container.StreamExec(ctx, protocol, remotecommand.StreamOptions{Stdout: &stdout}, "no-such-program")
-		assert.True(t, err != nil || code != 0)
-		assert.Contains(t, fmt.Sprint(err, &stdout), "no-such-program")
+		require.NoError(t, err)
+		assert.Equal(t, 127, code)
+		assert.Contains(t, stdout.String(), "no-such-program", "a client that asked for no stderr still learns why")
 
 		t.Log("a client that leaves")
 		var started streamOutput

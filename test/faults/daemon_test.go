@@ -67,11 +67,12 @@ func TestDaemonAway(t *testing.T) {
 		name          string
 		leave         func(*testbed.Process)
 		restartServer bool
+		onlySlow      bool
 	}{
-		{"stopped", (*testbed.Process).Stop, false},
-		{"killed", (*testbed.Process).Kill, false},
-		{"frozen", (*testbed.Process).Freeze, false},
-		{"stopped, and the server restarted", (*testbed.Process).Stop, true},
+		{"stopped", (*testbed.Process).Stop, false, false},
+		{"killed", (*testbed.Process).Kill, false, false},
+		{"frozen", (*testbed.Process).Freeze, false, true},
+		{"stopped, and the server restarted", (*testbed.Process).Stop, true, false},
 	} {
 		t.Run(fault.name, func(t *testing.T) {
 			n := use(t)
@@ -86,7 +87,15 @@ func TestDaemonAway(t *testing.T) {
 
 			fault.leave(&n.Daemon.Process)
 			// This call is under way before the server can know.
-			requireCode(t, codes.Unavailable, errorOf(n.createContainer(n.ctx(), pod, pod.ContainerConfig())))
+			config := pod.ContainerConfig()
+			var late *testbed.Container
+			create := inBackground(func() (err error) {
+				late, err = n.createContainer(n.ctx(), pod, config)
+				return err
+			})
+			if !fault.onlySlow {
+				requireCode(t, codes.Unavailable, create())
+			}
 			if fault.restartServer {
 				n.Server.Kill()
 				n.Server.Start()
@@ -109,6 +118,10 @@ func TestDaemonAway(t *testing.T) {
 			n.WaitReady()
 			t.Log("ready again after", time.Since(returned))
 
+			if fault.onlySlow {
+				require.NoError(t, create())
+				late.Remove()
+			}
 			end := ending.WaitExit()
 			assert.EqualValues(t, 42, end.GetExitCode())
 			assert.WithinRange(t, time.Unix(0, end.GetFinishedAt()), earliest, latest)

@@ -60,6 +60,9 @@ func (i *interceptor) proxyDocker(listener net.Listener) {
 
 func (i *interceptor) relayHTTP(daemon http.RoundTripper, request *http.Request) (*http.Response, error) {
 	path := apiPrefix.ReplaceAllString(request.URL.Path, "")
+	if path == "/events" && !request.URL.Query().Has("until") {
+		request = request.WithContext(i.subscription(request.Context()))
+	}
 	if !strings.HasPrefix(path, "/containers/") || path == "/containers/json" || strings.HasSuffix(path, "/wait") {
 		return daemon.RoundTrip(request)
 	}
@@ -98,6 +101,9 @@ func (i *interceptor) proxyContainerd(listener net.Listener) {
 		ctx := metadata.NewOutgoingContext(caller.Context(), headers)
 		name := method[strings.LastIndexByte(method, '.')+1:]
 		service, verb, _ := strings.Cut(name, "/")
+		if name == "Events/Subscribe" {
+			ctx = i.subscription(ctx)
+		}
 		if !slices.Contains([]string{"Containers", "Tasks", "Snapshots", "Leases"}, service) || verb == "Wait" || strings.HasPrefix(verb, "List") {
 			return relayStream(ctx, daemon, method, caller)
 		}

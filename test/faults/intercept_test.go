@@ -41,6 +41,8 @@ type interceptor struct {
 	n     node
 	flags []string
 	hook  atomic.Pointer[hook]
+	// subscriptions holds a *context.CancelFunc for each stream of events.
+	subscriptions sync.Map
 }
 
 // intercept restarts the server behind an interceptor.
@@ -79,6 +81,23 @@ func (n node) listen(socket string) net.Listener {
 func (i *interceptor) set(h hook) {
 	i.hook.Store(&h)
 	i.n.t.Cleanup(i.lift)
+}
+
+// subscription returns the context of a stream of events, which cutEvents ends.
+func (i *interceptor) subscription(ctx context.Context) context.Context {
+	ctx, cancel := context.WithCancel(ctx)
+	i.subscriptions.Store(&cancel, nil)
+	return ctx
+}
+
+// cutEvents ends the streams of events, and nothing else. It returns once the server has subscribed again.
+func (i *interceptor) cutEvents() {
+	const reconnects = "criserver_daemon_reconnects_total"
+	before := i.n.metrics()[reconnects]
+	for cancel := range i.subscriptions.Range {
+		(*cancel.(*context.CancelFunc))()
+	}
+	i.n.waitUntil("the server to connect again", func() bool { return i.n.metrics()[reconnects] > before })
 }
 
 func (i *interceptor) lift() { i.hook.Store(nil) }

@@ -1,0 +1,107 @@
+package runtime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+// The exit codes that a shell gives.
+const (
+	cannotRunCode = 126
+	notFoundCode  = 127
+)
+
+// These match what runc, crun and runsc say.
+var (
+	programNotFound  = regexp.MustCompile(`(?is)(exec: "|executable).*(not found|no such file|not a directory)`)
+	containerStopped = regexp.MustCompile(`(?i)in a (stopped|paused) |container that has stopped|is not running`)
+)
+
+// exec runs a command in a container. One that cannot be run exits as it would in a shell, because
+// kubelet ignores a probe that ends in an error (pkg/kubelet/prober/worker.go).
+func (s *Service) exec(ctx context.Context, c *container, command []string, streams backend.Streams) (int, error) {
+	var marker string
+	code, err := s.backend.Exec(ctx, s.ref(c), command, streams, func(execID string) { marker = s.markExec(c, execID) })
+	refusal, refused := errors.AsType[backend.ExecRefused](err)
+	if err == nil || refused {
+		_ = os.Remove(marker) // Otherwise the command may still run, and a reconcile makes sure that it has ended.
+	}
+	s.execs.release(marker)
+	if !refused {
+		return code, err
+	}
+	if containerStopped.MatchString(refusal.Reason) {
+		return 0, errclass.WrongState.Wrap(err)
+	}
+	to := streams.Stderr
+	if streams.TTY || to == nil {
+		to = streams.Stdout
+	}
+	if to != nil {
+		_, _ = fmt.Fprintln(to, refusal.Reason)
+	}
+	if programNotFound.MatchString(refusal.Reason) {
+		return notFoundCode, nil
+	}
+	return cannotRunCode, nil
+}
+
+// execMarker begins the name of an empty file in a pod's run directory, which goes on with a
+// container's key, a dot and an exec's ID. It is stored state, and says that the command may be running.
+const execMarker = "exec."
+
+// markExec does not fail: where /run is full, a command can only outlive our crash.
+func (s *Service) markExec(c *container, execID string) string {
+	marker := filepath.Join(s.options.RunDir, c.pod.key, execMarker+c.key+"."+execID)
+	s.execs.claim(marker)
+	_ = os.WriteFile(marker, nil, 0o600)
+	return marker
+}
+
+// endAbandonedExecs kills, in the background, the commands whose callers were cut off by our crash or
+// by the daemon's. Nothing else would enforce their timeouts.
+func (s *Service) endAbandonedExecs(p *pod, keepMarkers bool) {
+	dir := filepath.Join(s.options.RunDir, p.key)
+	entries, _ := os.ReadDir(dir) // A stopped pod has none.
+	for _, entry := range entries {
+		name, isMarker := strings.CutPrefix(entry.Name(), execMarker)
+		marker := filepath.Join(dir, entry.Name())
+		if !isMarker || !s.execs.claim(marker) {
+			continue
+		}
+		go func() {
+			defer s.execs.release(marker)
+			s.background(func(ctx context.Context) {
+				key, execID, _ := strings.Cut(name, ".")
+				if c := s.registry.containerByKey(key); c != nil && c.view.Load().live() {
+					if err := errclass.NotFound.Ignore(s.backend.EndExec(ctx, s.ref(c), execID)); err != nil {
+						c.log().WithError(err).Debug("Will try again to end an abandoned command")
+						return
+					}
+				}
+				if !keepMarkers {
+					_ = os.Remove(marker)
+				}
+			})
+		}()
+	}
+}
+
+// execSet holds the markers that a goroutine of this process is in charge of.
+type execSet struct{ markers sync.Map }
+
+func (e *execSet) claim(marker string) bool {
+	_, taken := e.markers.LoadOrStore(marker, nil)
+	return !taken
+}
+
+func (e *execSet) release(marker string) { e.markers.Delete(marker) }
