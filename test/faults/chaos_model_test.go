@@ -9,8 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -18,6 +20,7 @@ import (
 
 const (
 	linesPerContainer = 200
+	mostContainers    = 4
 	startErrorCode    = 128
 	unknownCode       = 255
 )
@@ -25,10 +28,12 @@ const (
 // podModel is what should exist of one pod, given the calls that have succeeded.
 type podModel struct {
 	*chaos
-	pod        *testbed.Pod
-	ip         string
-	stopped    bool
-	removed    bool
+	pod     *testbed.Pod
+	ip      string
+	stopped bool
+	removed bool
+	// mu guards containers during a step, whose parts run side by side.
+	mu         sync.Mutex
 	containers []*containerModel
 }
 
@@ -47,20 +52,35 @@ func (c *chaos) livePod(random *rand.Rand, port int32) error {
 	config := c.PodConfig(options[random.IntN(len(options))]...)
 	m := &podModel{chaos: c}
 	steps := []func() error{func() error { return m.runSandbox(config) }}
-	for range 1 + random.IntN(2) {
+	// A step takes each container one call further, all at once. Some begin late, so that starts meet exits and removals.
+	var rounds [][]func() error
+	for range 1 + random.IntN(mostContainers) {
 		container := &containerModel{state: created, code: killedCode, quick: random.IntN(2) == 0}
 		if container.quick {
 			container.code = random.Int32N(100)
 		}
-		steps = append(steps, func() error { return m.create(container) })
-		for _, step := range []struct {
+		round := random.IntN(3)
+		for _, call := range []struct {
 			percent int
 			do      func(*containerModel) error
-		}{{90, m.start}, {30, m.resize}, {50, m.stop}, {30, m.remove}} {
-			if random.IntN(100) < step.percent {
-				steps = append(steps, func() error { return step.do(container) })
+		}{{100, m.create}, {90, m.start}, {40, m.exec}, {30, m.resize}, {50, m.stop}, {30, m.remove}} {
+			if random.IntN(100) < call.percent {
+				for len(rounds) <= round {
+					rounds = append(rounds, nil)
+				}
+				rounds[round] = append(rounds[round], func() error { return call.do(container) })
+				round++
 			}
 		}
+	}
+	for _, calls := range rounds {
+		steps = append(steps, func() error {
+			var group errgroup.Group
+			for _, call := range calls {
+				group.Go(call)
+			}
+			return group.Wait()
+		})
 	}
 	if random.IntN(4) > 0 {
 		steps = append(steps, m.stopPod)
@@ -101,7 +121,9 @@ func (m *podModel) create(c *containerModel) error {
 		script = fmt.Sprintf("%slines 1 %d; exit %d", linesFunction, linesPerContainer, c.code)
 	}
 	config := m.pod.ContainerConfig(testbed.Shell(script))
+	m.mu.Lock()
 	m.containers = append(m.containers, c)
+	m.mu.Unlock()
 	return m.insist("CreateContainer", func(ctx context.Context) (err error) {
 		c.Container, err = m.createContainer(ctx, m.pod, config)
 		return err
@@ -150,16 +172,46 @@ func (m *podModel) start(c *containerModel) error {
 	case c.state == running:
 		return nil
 	case c.quick && code == c.code:
-		return logHolds(stdoutOf(c.Container), linesPerContainer, daemonDied())
+		return m.checkLog(c, daemonDied())
 	case daemonDied() && code == startErrorCode:
 		m.failedStarts.Add(1)
 	case isLostExit(code) && mayLoseExit():
-		m.lostExits.Add(1)
+		m.lostExits.add(&m.doubleKills)
 	default:
 		return fmt.Errorf("the container should run, or exit with %d: %v", c.code, status)
 	}
 	c.code = status.GetExitCode()
 	return nil
+}
+
+// checkLog counts, against a ceiling, a log that lacks what the container printed as dockerd died.
+func (m *podModel) checkLog(c *containerModel, daemonDied bool) error {
+	output := stdoutOf(c.Container)
+	err := numbered(output, linesPerContainer)
+	if err == nil || !testbed.IsDocker() || !daemonDied {
+		return err
+	}
+	m.cutLogs.add(&m.daemonKills)
+	if err := logHolds(output, linesPerContainer, linesPerContainer); !errors.Is(err, errLinesMissing) {
+		return err
+	}
+	return nil
+}
+
+func (m *podModel) exec(c *containerModel) error {
+	if c.state != running {
+		return nil
+	}
+	var reply *runtimeapi.ExecSyncResponse
+	disturbed := disturbedSince(&m.daemonEpoch)
+	err := m.insist("ExecSync", func(ctx context.Context) (err error) {
+		reply, err = m.Runtime.ExecSync(ctx, &runtimeapi.ExecSyncRequest{ContainerId: c.ID, Cmd: []string{"sh", "-c", "echo here; exit 3"}})
+		return err
+	})
+	if err == nil && (reply.GetExitCode() != 3 || string(reply.GetStdout()) != "here\n") {
+		return fmt.Errorf("the command gave %v (the daemon died: %t)", reply, disturbed())
+	}
+	return err
 }
 
 func (m *podModel) resize(c *containerModel) error {
@@ -202,7 +254,7 @@ func (m *podModel) ending(what string, containers []*containerModel, call func(c
 		}
 		c.state = exited
 		if isLostExit(status.GetExitCode()) && mayLoseExit() {
-			m.lostExits.Add(1)
+			m.lostExits.add(&m.doubleKills)
 			c.code = status.GetExitCode()
 		}
 	}
@@ -210,7 +262,9 @@ func (m *podModel) ending(what string, containers []*containerModel, call func(c
 }
 
 func (m *podModel) remove(c *containerModel) error {
+	m.mu.Lock()
 	m.containers = slices.DeleteFunc(m.containers, func(other *containerModel) bool { return other == c })
+	m.mu.Unlock()
 	return m.insist("RemoveContainer", func(ctx context.Context) error { return m.removeContainer(ctx, c.ID) })
 }
 
@@ -267,10 +321,7 @@ func (m *podModel) compareLease() error {
 
 // exitAtRisk returns a function that tells whether an exit since now may be unknown. Either of the server and
 // the daemon alone keeps it.
-func (c *chaos) exitAtRisk() func() bool {
-	daemonDied, serverDied := disturbedSince(&c.daemonEpoch), disturbedSince(&c.serverEpoch)
-	return func() bool { return daemonDied() && serverDied() }
-}
+func (c *chaos) exitAtRisk() func() bool { return disturbedSince(&c.doubleEpoch) }
 
 // isLostExit knows what a daemon reports for an exit that it has lost. Docker 20.10 may say 0.
 func isLostExit(code int32) bool {

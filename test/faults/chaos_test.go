@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -25,6 +26,8 @@ const (
 	// A kill comes after up to so many steps have succeeded and a delay, so that a slow machine gets as far as a fast one.
 	mostSteps    = 6
 	longestDelay = 100 * time.Millisecond
+	// linesLostPerKill is the most that a killed dockerd may have read of the witness's slow output, and not yet spooled.
+	linesLostPerKill = 2
 )
 
 // oldDaemonsDebris is what the distribution's daemons can leave when killed, and no client can free. With the
@@ -45,26 +48,33 @@ func graphDriverDebris() []string {
 	return []string{"layer or spool: ", "mount: /var/lib/docker/overlay2/"}
 }
 
-// TestChaos churns pods, each checked against a model at every step, while the server and the daemon
-// are killed at random. The seed fixes what is done, though not how the steps interleave.
+// TestChaos churns pods, each checked against a model at every step, while the server and the daemon are
+// killed, and they, the shims and runc are frozen. The seed fixes what is done, though not how the steps interleave.
 func TestChaos(t *testing.T) {
-	seed, kills := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 16)
-	t.Logf("FAULTS_SEED=%d FAULTS_KILLS=%d", seed, kills)
-	t.Run("the server", func(t *testing.T) {
-		(&chaos{node: use(t)}).run(seed, kills/2)
+	seed, kills, freezes := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 16), setting(t, "FAULTS_FREEZES", 8)
+	t.Logf("FAULTS_SEED=%d FAULTS_KILLS=%d FAULTS_FREEZES=%d", seed, kills, freezes)
+	t.Run("kills of the server", func(t *testing.T) {
+		(&chaos{node: use(t)}).run(seed, kills/2, 0)
 	})
-	t.Run("the server and the daemon", func(t *testing.T) {
-		(&chaos{node: use(t, oldDaemonsDebris()...), killsDaemon: true}).run(seed+1, kills-kills/2)
+	t.Run("freezes alone", func(t *testing.T) {
+		(&chaos{node: use(t), onlyFreezes: true}).run(seed+2, 0, freezes-freezes/4)
+	})
+	t.Run("kills of both, and freezes", func(t *testing.T) {
+		(&chaos{node: use(t, oldDaemonsDebris()...), killsDaemon: true}).run(seed+1, kills-kills/2, freezes/4)
 	})
 }
 
-func (c *chaos) run(seed uint64, kills int) {
+func (c *chaos) run(seed uint64, kills, freezes int) {
 	n, t := c.node, c.t
 	cues := n.newCues()
 	witness := n.RunPod(sharedPID).Start(cues.script(`i=0; until [ -e /cues/end ]; do i=$((i+1)); lines $i $i; sleep 0.2; done; echo $i >&2`))
 	pid := n.pidOf(witness)
 	stopWatching := n.watchLists(witness)
 
+	rest := func() {}
+	if freezes > 0 {
+		rest = n.loadCPUs()
+	}
 	workers, failed := errgroup.WithContext(t.Context())
 	var calm atomic.Bool
 	t.Cleanup(func() {
@@ -84,17 +94,29 @@ func (c *chaos) run(seed uint64, kills int) {
 		})
 	}
 	random := rand.New(rand.NewPCG(seed, 0))
-	for ; kills > 0 && failed.Err() == nil; kills-- {
+	for kills+freezes > 0 && failed.Err() == nil {
 		for goal := c.steps.Load() + 1 + random.Int64N(mostSteps); c.steps.Load() < goal && failed.Err() == nil; {
 			time.Sleep(5 * time.Millisecond)
 		}
 		time.Sleep(time.Duration(random.Int64N(int64(longestDelay))))
-		c.kill(random)
+		if random.IntN(kills+freezes) < kills {
+			c.kill(random)
+			kills--
+		} else {
+			c.freeze(random)
+			freezes--
+		}
 	}
 	calm.Store(true)
+	rest()
 	require.NoError(t, errors.Join(workers.Wait(), stopWatching()))
-	t.Logf("%d kills of the server, %d of the daemon; %d pods; %d calls cut short; %d starts ended by a kill; %d exits lost by the daemon",
-		c.serverKills.Load(), c.daemonKills.Load(), c.pods.Load(), c.cutShort.Load(), c.failedStarts.Load(), c.lostExits.Load())
+	t.Logf("%d kills of the server, %d of the daemon, %d of them at once; %d freezes; %d pods; %d calls cut short or turned away; "+
+		"%d starts ended by a kill; %d kills lost an exit; %d cut a log",
+		c.serverKills.Load(), c.daemonKills.Load(), c.doubleKills.Load(), c.freezes.Load(), c.pods.Load(), c.cutShort.Load(),
+		c.failedStarts.Load(), c.lostExits.count(), c.cutLogs.count())
+	// Each takes a kill within a moment of an exit, so it must stay the exception.
+	assert.LessOrEqual(t, c.lostExits.count(), 2+c.doubleKills.Load()/5, "kills that lost an exit")
+	assert.LessOrEqual(t, c.cutLogs.count(), 2+c.daemonKills.Load()/2, "kills that cut a log")
 
 	n.requireListed(1, 1)
 	n.requireUntouched(witness, pid)
@@ -103,18 +125,31 @@ func (c *chaos) run(seed uint64, kills int) {
 	stdout, stderr := witness.Output()
 	last, err := strconv.Atoi(strings.TrimSpace(stderr))
 	require.NoError(t, err)
-	assert.NoError(t, logHolds(stdout, last, c.daemonKills.Load() > 0))
+	assert.NoError(t, logHolds(stdout, last, onBackend(linesLostPerKill, 0)*int(c.daemonKills.Load())))
 }
 
 type chaos struct {
 	node
-	killsDaemon bool
-	// epoch is odd while something is down, so a call that saw one even value throughout met no fault.
+	killsDaemon, onlyFreezes bool
+	// epoch is odd while something is down, so a call that saw one even value throughout met no kill.
 	epoch atomic.Int64
-	// These are the same for each alone.
-	serverEpoch, daemonEpoch atomic.Int64
+	// These are the same for the daemon, for both at once, and for a freeze that may make the server turn calls away.
+	daemonEpoch, doubleEpoch, stallEpoch atomic.Int64
 
-	serverKills, daemonKills, pods, steps, cutShort, failedStarts, lostExits atomic.Int64
+	serverKills, daemonKills, doubleKills, freezes, pods, steps, cutShort, failedStarts atomic.Int64
+	lostExits, cutLogs                                                                  killSet
+}
+
+// killSet holds the numbers of the kills that did some harm. One kill can do it to many containers.
+type killSet struct{ numbers sync.Map }
+
+func (s *killSet) add(kills *atomic.Int64) { s.numbers.Store(kills.Load(), nil) }
+
+func (s *killSet) count() (count int64) {
+	for range s.numbers.Range {
+		count++
+	}
+	return count
 }
 
 func (c *chaos) kill(random *rand.Rand) {
@@ -123,10 +158,13 @@ func (c *chaos) kill(random *rand.Rand) {
 	outage := time.Duration(random.Int64N(int64(300 * time.Millisecond)))
 	c.epoch.Add(1)
 	defer c.epoch.Add(1)
+	if server && daemon {
+		c.doubleKills.Add(1)
+		c.doubleEpoch.Add(1)
+		defer c.doubleEpoch.Add(1)
+	}
 	if server {
 		c.serverKills.Add(1)
-		c.serverEpoch.Add(1)
-		defer c.serverEpoch.Add(1)
 		c.Server.Kill()
 	}
 	if daemon {
@@ -147,17 +185,22 @@ func disturbedSince(epoch *atomic.Int64) func() bool {
 	return func() bool { return began%2 == 1 || epoch.Load() != began }
 }
 
-// insist repeats a call as kubelet does. A call that met no fault may not fail, except as Unavailable.
+// insist repeats a call as kubelet does. A call that met no kill may not fail, except as Unavailable. With
+// freezes alone it may only be turned away, while the daemon is frozen.
 func (c *chaos) insist(what string, call func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), 3*testbed.Patience)
 	defer cancel()
 	for try := 0; ; try++ {
-		disturbed := disturbedSince(&c.epoch)
+		disturbed, stalled := disturbedSince(&c.epoch), disturbedSince(&c.stallEpoch)
 		err := call(ctx)
 		if err == nil {
 			return nil
 		}
-		if ctx.Err() != nil || status.Code(err) == codes.AlreadyExists || status.Code(err) != codes.Unavailable && !disturbed() {
+		excused := status.Code(err) == codes.Unavailable || disturbed() && status.Code(err) != codes.AlreadyExists
+		if c.onlyFreezes {
+			excused = excused && stalled() && strings.Contains(err.Error(), "new calls are turned away")
+		}
+		if ctx.Err() != nil || !excused {
 			return fmt.Errorf("%s, at try %d: %w", what, try+1, err)
 		}
 		if try == 0 {
@@ -167,20 +210,40 @@ func (c *chaos) insist(what string, call func(context.Context) error) error {
 	}
 }
 
-// logHolds is numbered, except that a killed dockerd loses the output that it had read and not yet spooled.
-func logHolds(output string, last int, daemonDied bool) error {
-	if !testbed.IsDocker() || !daemonDied {
+// logHolds is numbered, but allows so many of the lines to be missing or torn.
+func logHolds(output string, last, mayLose int) error {
+	if mayLose == 0 {
 		return numbered(output, last)
 	}
-	previous := 0
+	previous, whole := 0, 0
 	for line := range strings.Lines(output) {
-		text, _, _ := strings.Cut(line, " ")
-		if number, err := strconv.Atoi(text); err == nil {
-			if number <= previous {
-				return fmt.Errorf("the log has line %d after line %d", number, previous)
-			}
-			previous = number
+		number, err := strconv.Atoi(strings.TrimSuffix(line, padding+"\n"))
+		if err != nil {
+			continue
 		}
+		if number <= previous || number > last {
+			return fmt.Errorf("the log has line %d after line %d", number, previous)
+		}
+		previous, whole = number, whole+1
+	}
+	if whole == 0 || last-whole > mayLose {
+		return fmt.Errorf("%w: it has %d of %d", errLinesMissing, whole, last)
 	}
 	return nil
+}
+
+var errLinesMissing = errors.New("the log lacks too many lines")
+
+func TestTheLogCheckCanFail(t *testing.T) {
+	log := func(numbers ...int) (text string) {
+		for _, number := range numbers {
+			text += fmt.Sprint(number, padding, "\n")
+		}
+		return text
+	}
+	require.NoError(t, logHolds(log(1, 2, 4), 4, 1))
+	for name, output := range map[string]string{"empty": "", "short": log(1, 4), "repeating": log(1, 2, 2, 3, 4), "out of order": log(1, 3, 2, 4)} {
+		assert.Error(t, logHolds(output, 4, 1), name)
+	}
+	assert.Error(t, logHolds("", 4, 4), "an empty log never passes")
 }

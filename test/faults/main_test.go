@@ -3,6 +3,7 @@
 // Every test ends with an audit for leaks. The environment makes the two long runs longer:
 //
 //	FAULTS_KILLS       how often TestChaos kills the server or the daemon
+//	FAULTS_FREEZES     how often it freezes either, the shims or runc
 //	FAULTS_SEED        its seed
 //	FAULTS_LIFECYCLES  how many pods TestResourcesStayFlat runs
 package faults
