@@ -27,6 +27,8 @@ const DefaultFile = "/etc/criserver/config.yaml"
 const (
 	defaultStreamingAddress = "127.0.0.1:0"
 	minSpoolSize            = 1 << 20
+	// defaultCNITimeout is kubelet's deadline for RunPodSandbox, so no plugin is killed while kubelet still waits for it.
+	defaultCNITimeout = 4 * time.Minute
 )
 
 // Config is the effective configuration. It holds no secret, only the paths of files that do.
@@ -88,7 +90,7 @@ func Default() *Config {
 		CNIBinDirs:           []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"},
 		CNIConfDir:           "/etc/cni/net.d",
 		CNICacheDir:          "/var/lib/cni/cache",
-		CNITimeout:           time.Minute,
+		CNITimeout:           defaultCNITimeout,
 		PauseImage:           "registry.k8s.io/pause:3.10",
 		Pause:                PauseAuto,
 		CDISpecDirs:          []string{"/etc/cdi", "/var/run/cdi"},

@@ -89,11 +89,11 @@ func TestFileIsRead(t *testing.T) {
 }
 
 func TestFlagBeatsFileEvenAtItsDefault(t *testing.T) {
-	config := mustLoad(t, sample, "--backend=docker", "--create-missing-host-paths=false", "--cni-timeout=1m",
+	config := mustLoad(t, sample, "--backend=docker", "--create-missing-host-paths=false", "--cni-timeout=4m",
 		"--cni-bin-dir=/a, /b", "--cni-bin-dir=/c", "--runtime-handlers=runsc=io.containerd.runsc.v1,youki=youki,=/opt/runc.new")
 	assert.Equal(t, Docker, config.Backend)
 	assert.False(t, config.CreateMissingHostPaths)
-	assert.Equal(t, time.Minute, config.CNITimeout)
+	assert.Equal(t, 4*time.Minute, config.CNITimeout)
 	assert.Equal(t, []string{"/a", "/b", "/c"}, config.CNIBinDirs)
 	assert.Equal(t, map[string]Handler{
 		"runsc": {Type: "io.containerd.runsc.v1"}, "youki": {Binary: "youki"}, "": {Binary: "/opt/runc.new"},

@@ -27,7 +27,7 @@
 #cni-bin-dir: [/opt/cni/bin, /usr/lib/cni, /usr/libexec/cni]
 #cni-conf-dir: /etc/cni/net.d
 #cni-cache-dir: /var/lib/cni/cache
-#cni-timeout: 1m
+#cni-timeout: 4m
 #pod-cidr: []
 
 # Pods.
