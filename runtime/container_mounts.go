@@ -23,7 +23,8 @@ func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtim
 			handler.Name, s.traits.Name, facts.Version)
 	}
 	resolver := mounts.Resolver{
-		CreateMissing: s.options.CreateMissingHostPaths, MountLabel: cmp.Or(mountLabel, v.GetMountLabel()),
+		CreateMissing: s.options.CreateMissingHostPaths, CreateUnder: s.options.CreateHostPathsUnder,
+		MountLabel: cmp.Or(mountLabel, v.GetMountLabel()),
 		ImageID: func(name string) (string, error) {
 			image, err := s.options.Images.Resolve(ctx, name)
 			if err != nil {

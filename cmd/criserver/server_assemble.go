@@ -144,6 +144,7 @@ func (s *server) assemble(ctx context.Context) error {
 		CgroupDriver:           settings.CgroupDriver,
 		AlwaysPause:            settings.Pause == config.PauseAlways,
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,
+		CreateHostPathsUnder:   settings.CreateHostPathsUnder,
 		AllowOtherCRI:          settings.AllowOtherCRIPods,
 		NRISocket:              settings.NRISocket,
 		CDISpecDirs:            settings.CDISpecDirs,

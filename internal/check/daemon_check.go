@@ -118,6 +118,8 @@ func changesOnLeaving(settings *config.Config) string {
 	hostPaths := "a missing host path is an error, unless create-missing-host-paths is set"
 	if settings.CreateMissingHostPaths {
 		hostPaths = "a missing host path is still created, since create-missing-host-paths is set"
+	} else if trees := settings.CreateHostPathsUnder; len(trees) > 0 {
+		hostPaths += " or it is under " + strings.Join(trees, ", ") + " (create-host-paths-under)"
 	}
 	socket := "kubelet and crictl must use the socket " + settings.Endpoint
 	if settings.Backend == config.Docker {

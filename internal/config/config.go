@@ -58,6 +58,7 @@ type Config struct {
 	PauseImage             string
 	Pause                  string
 	CreateMissingHostPaths bool
+	CreateHostPathsUnder   []string
 	AllowOtherCRIPods      bool
 	CDISpecDirs            []string
 
@@ -93,6 +94,7 @@ func Default() *Config {
 		CNITimeout:           defaultCNITimeout,
 		PauseImage:           "registry.k8s.io/pause:3.10",
 		Pause:                PauseAuto,
+		CreateHostPathsUnder: addOnTrees(),
 		CDISpecDirs:          []string{"/etc/cdi", "/var/run/cdi"},
 		PullProgressDeadline: time.Minute,
 		StreamingAddress:     defaultStreamingAddress,
@@ -100,6 +102,12 @@ func Default() *Config {
 		LogLevel:             "info",
 		LogFormat:            Text,
 	}
+}
+
+// addOnTrees hold the directories that Flannel, Calico, Multus, Istio's CNI and kube-proxy mount with no
+// hostPath type. kubelet does not make those, and a new or rebooted node lacks them.
+func addOnTrees() []string {
+	return []string{"/run", "/var/run", "/var/log", "/etc/cni", "/opt/cni", "/var/lib/cni", "/var/lib/calico", "/lib/modules"}
 }
 
 // A setting is both a flag and a key of the file.
@@ -138,7 +146,8 @@ func (c *Config) settings() []setting {
 
 		{"pod-infra-container-image", text(&c.PauseImage, "image", parseImage), "", "image of the pause container"},
 		{"pause", choice(&c.Pause, PauseAuto, PauseAlways), "", "auto gives a pod a pause container only where it needs one; always gives every pod one"},
-		{"create-missing-host-paths", boolean(&c.CreateMissingHostPaths), "", "create a mount's missing host path as a directory, instead of refusing it"},
+		{"create-missing-host-paths", boolean(&c.CreateMissingHostPaths), "", "create a mount's missing host path as a directory wherever it is, instead of refusing it"},
+		{"create-host-paths-under", paths(&c.CreateHostPathsUnder), "", "trees in which a mount's missing host path is created as a directory; empty is none"},
 		{"allow-other-cri-pods", boolean(&c.AllowOtherCRIPods), "", "be ready even while another CRI server has pods on the daemon"},
 		{"cdi-spec-dirs", paths(&c.CDISpecDirs), "", "directories of CDI device specs"},
 

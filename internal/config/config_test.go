@@ -100,6 +100,13 @@ func TestFlagBeatsFileEvenAtItsDefault(t *testing.T) {
 	}, config.RuntimeHandlers)
 }
 
+func TestHostPathTreesCanBeReplacedOrEmptied(t *testing.T) {
+	assert.Subset(t, mustLoad(t, "").CreateHostPathsUnder, []string{"/run", "/var/run", "/var/log", "/opt/cni", "/lib/modules"})
+	assert.Equal(t, []string{"/srv"}, mustLoad(t, "create-host-paths-under: [/srv/]").CreateHostPathsUnder)
+	assert.Empty(t, mustLoad(t, "create-host-paths-under: []").CreateHostPathsUnder)
+	assert.Empty(t, mustLoad(t, "create-host-paths-under: [/srv]", "--create-host-paths-under=").CreateHostPathsUnder)
+}
+
 func TestFilesAsPeopleSaveThem(t *testing.T) {
 	var wide []byte
 	for _, unit := range utf16.Encode([]rune("\ufeff" + sample)) {

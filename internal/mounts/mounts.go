@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -23,8 +21,10 @@ import (
 
 // Resolver resolves the mounts of one container.
 type Resolver struct {
-	// CreateMissing makes a directory at a missing host path, where otherwise that is an error.
+	// CreateMissing makes a directory at any missing host path.
 	CreateMissing bool
+	// CreateUnder lists the trees in which one is made regardless. Elsewhere a missing path is an error.
+	CreateUnder []string
 	// MountLabel is the SELinux label for mounts that ask to be relabelled.
 	MountLabel string
 	// ImageID finds the image of an image volume.
@@ -72,39 +72,6 @@ func (r *Resolver) hostSource(mount *runtimeapi.Mount) (err error) {
 		}
 	}
 	return nil
-}
-
-func (r *Resolver) follow(path string) (string, error) {
-	destination, err := filepath.EvalSymlinks(path)
-	if err == nil {
-		return destination, nil
-	}
-	if !errors.Is(err, fs.ErrNotExist) {
-		return "", errclass.Invalid.Errorf("host path %s cannot be followed: %w", path, err)
-	}
-	if link := danglingLink(path); link != "" {
-		return "", errclass.Invalid.Errorf("host path %s does not exist: %s is a symbolic link that leads nowhere (create its target; --create-missing-host-paths does not)", path, link)
-	}
-	if !r.CreateMissing {
-		return "", errclass.Invalid.Errorf("host path %s does not exist (create it, or start with --create-missing-host-paths)", path)
-	}
-	if err := os.MkdirAll(path, 0o755); err != nil {
-		return "", fmt.Errorf("create the missing host path: %w", err)
-	}
-	return filepath.EvalSymlinks(path)
-}
-
-// danglingLink returns the link that makes path missing, if it is one.
-func danglingLink(path string) string {
-	for path = filepath.Clean(path); path != "/"; path = filepath.Dir(path) {
-		if _, err := os.Lstat(path); err == nil {
-			if _, err := os.Stat(path); err != nil {
-				return path
-			}
-			break
-		}
-	}
-	return ""
 }
 
 func (r *Resolver) checkPropagation(mount *runtimeapi.Mount) (err error) {

@@ -33,7 +33,9 @@
 # Pods.
 #pod-infra-container-image: registry.k8s.io/pause:3.10
 #pause: auto
+# A mount's missing host path is made: anywhere if the first is true, else in these trees. [] is strict CRI.
 #create-missing-host-paths: false
+#create-host-paths-under: [/run, /var/run, /var/log, /etc/cni, /opt/cni, /var/lib/cni, /var/lib/calico, /lib/modules]
 #allow-other-cri-pods: false
 #cdi-spec-dirs: [/etc/cdi, /var/run/cdi]
 

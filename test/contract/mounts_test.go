@@ -60,7 +60,7 @@ func TestMountsCreateAMissingPathOnlyWhenAsked(t *testing.T) {
 	n := testbed.Use(t)
 	pod, dir := n.RunPod(), t.TempDir()
 	missing := filepath.Join(dir, "opt/cni/bin")
-	assertRefusal(t, createError(pod, testbed.Mount(missing, "/data")), codes.InvalidArgument, missing, "--create-missing-host-paths")
+	assertRefusal(t, createError(pod, testbed.Mount(missing, "/data")), codes.InvalidArgument, missing, "--create-host-paths-under", "--create-missing-host-paths")
 	assert.NoDirExists(t, dir+"/opt")
 
 	n.Server.Reconfigure("--create-missing-host-paths")
@@ -70,6 +70,53 @@ func TestMountsCreateAMissingPathOnlyWhenAsked(t *testing.T) {
 	require.NoError(t, os.Symlink("nowhere", dir+"/dangling"))
 	assertRefusal(t, createError(pod, testbed.Mount(dir+"/dangling", "/data")), codes.InvalidArgument, dir+"/dangling")
 	assert.NoDirExists(t, dir+"/nowhere")
+}
+
+// The add-ons' paths under /opt and /lib are left out: a test node shares those with its host.
+func TestMountsCreateWhatAddOnsExpect(t *testing.T) {
+	pod := useInParallel(t).RunPod()
+	own := pod.Config.GetMetadata().GetName()
+	var mounts []*runtimeapi.Mount
+	for _, dir := range []string{"/run/flannel", "/var/run/istio-cni", "/var/log/calico/cni", "/var/lib/calico", "/var/lib/cni/multus", "/etc/cni/multus/net.d"} {
+		mounts = append(mounts, &runtimeapi.Mount{HostPath: dir + "/" + own + "/", ContainerPath: "/host" + dir})
+		t.Cleanup(func() { assert.NoError(t, os.RemoveAll(dir+"/"+own)) })
+	}
+	c := pod.Start(withMounts(mounts...))
+	for _, mount := range mounts {
+		assert.Equal(t, "755\n", c.Sh("cd "+mount.GetContainerPath()+" && touch written && stat -c %a ."))
+		assert.FileExists(t, mount.GetHostPath()+"written")
+	}
+	assertRefusal(t, createError(pod, testbed.Mount("/var/lib/"+own, "/data")), codes.InvalidArgument, "/var/lib/"+own)
+}
+
+func TestMountsCreateNothingOutsideTheListedTrees(t *testing.T) {
+	n := testbed.Use(t)
+	dir := directoryWith(t, map[string]string{"run/sub/file": "", "usr/lib/file": "", "outside/file": ""})
+	for link, target := range map[string]string{
+		"var-run": dir + "/run", "lib": "usr/lib", "run/in": dir + "/run/sub", "run/out": "../outside", "run/dangling": "../outside/new",
+	} {
+		require.NoError(t, os.Symlink(target, filepath.Join(dir, link)))
+	}
+	pod := n.RunPod()
+	n.Server.Reconfigure("--create-host-paths-under=" + dir + "/var-run," + dir + "/lib/modules")
+	for asked, made := range map[string]string{
+		"var-run/a/b": "run/a/b", "run/c": "run/c", "run/in/d": "run/sub/d", "run/sub/../e": "run/e", "lib/modules": "usr/lib/modules",
+	} {
+		assert.NoError(t, createError(pod, testbed.Mount(dir+"/"+asked, "/data")), asked)
+		assert.DirExists(t, dir+"/"+made)
+	}
+	for _, asked := range []string{
+		"runx", "run/../new", "run/missing/../../new", "run/out/new", "run/out/../new", "run/missing/../out/new", "run/dangling", "run/dangling/below", "lib/new",
+	} {
+		assertRefusal(t, createError(pod, testbed.Mount(dir+"/"+asked, "/data")), codes.InvalidArgument, dir+"/"+asked)
+	}
+	for _, name := range []string{"runx", "new", "run/new", "run/missing", "outside/new", "usr/lib/new"} {
+		assert.NoDirExists(t, dir+"/"+name)
+	}
+
+	n.Server.Reconfigure("--create-host-paths-under=")
+	assertRefusal(t, createError(pod, testbed.Mount("/run/strict-cri", "/data")), codes.InvalidArgument, "/run/strict-cri", "--create-host-paths-under")
+	assert.NoDirExists(t, "/run/strict-cri")
 }
 
 func TestMountsTakeAnyPath(t *testing.T) {
