@@ -2,6 +2,7 @@
 package command
 
 import (
+	"bytes"
 	"cmp"
 	"path"
 	"slices"
@@ -35,15 +36,20 @@ func Args(config *runtimeapi.ContainerConfig, image ocispec.ImageConfig) ([]stri
 }
 
 // Env returns each variable once. The request beats the image, and the image beats the defaults.
+// Each byte that is not UTF-8 becomes U+FFFD, as it would in the JSON that either daemon is sent.
 func Env(config *runtimeapi.ContainerConfig, image ocispec.ImageConfig, hostname string) []string {
-	layers := []string{defaultPath}
+	layers := []string{defaultPath, "HOSTNAME=" + hostname}
 	if config.GetTty() {
 		layers = append(layers, "TERM=xterm")
 	}
+	// A name with no = in the image unsets a default, in Docker and containerd alike.
+	layers = slices.DeleteFunc(layers, func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.Contains(image.Env, name)
+	})
 	layers = append(layers, image.Env...)
-	layers = append(layers, "HOSTNAME="+hostname)
 	for _, env := range config.GetEnvs() {
-		layers = append(layers, env.GetKey()+"="+string(env.GetValue()))
+		layers = append(layers, env.GetKey()+"="+string(bytes.Runes(env.GetValue())))
 	}
 
 	var merged []string

@@ -5,12 +5,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
-
-	"github.com/criserver/criserver/internal/errclass"
 )
 
 // mountOptions are the options that a bind mount can carry, and that no other field governs.
@@ -46,8 +43,10 @@ func Container(config *runtimeapi.ContainerConfig) error {
 	)
 }
 
-// ContainerInPod checks that a container asks for nothing that its pod was not made for.
+// ContainerInPod checks that a container asks for nothing that its pod was not made for. It also logs
+// what is odd about the container, since here the warning can name the pod.
 func ContainerInPod(request *runtimeapi.CreateContainerRequest, pod *runtimeapi.PodSandboxConfig) error {
+	warnOfContainer(request.GetConfig(), pod)
 	own, pods := request.GetConfig().GetLinux().GetSecurityContext(), pod.GetLinux().GetSecurityContext()
 	// kubelet makes a running pod privileged, in the request only, when it gains a privileged debug container.
 	if own.GetPrivileged() && !pods.GetPrivileged() && !request.GetSandboxConfig().GetLinux().GetSecurityContext().GetPrivileged() {
@@ -99,10 +98,10 @@ func variable(env *runtimeapi.KeyValue) error {
 	if env.GetKey() == "" || strings.ContainsAny(env.GetKey(), "=\x00") {
 		return invalid("envs has a key that is empty, or holds = or a NUL byte")
 	}
-	if !utf8.Valid(env.GetValue()) {
-		return errclass.Unsupported.Errorf("envs: the value of %s is not UTF-8, which an OCI runtime's JSON cannot carry (encode it, or mount it as a file)", env.GetKey())
+	if slices.Contains(env.GetValue(), 0) {
+		return invalid("envs: the value of %.256s holds a NUL byte, which no process can be given (encode it, or mount it as a file)", env.GetKey())
 	}
-	return text("envs: the value of "+env.GetKey(), string(env.GetValue()))
+	return nil
 }
 
 func device(d *runtimeapi.Device) error {

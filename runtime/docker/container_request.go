@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf8"
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/network"
@@ -50,11 +49,9 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 	if len(p.Args) == 0 || p.Args[0] == "" {
 		return nil, errclass.Invalid.Errorf("command: neither the request nor the image names a program")
 	}
-	for _, variable := range p.Env {
-		if !utf8.ValidString(variable) {
-			name, _, _ := strings.Cut(variable, "=")
-			return nil, errclass.Unsupported.Errorf("envs: the value of %q is not UTF-8, which Docker's API cannot carry; encode it, or mount it as a file", name)
-		}
+	// Docker adds the image's variables by itself, and runc quotes this one whole as it fails.
+	if slices.ContainsFunc(p.Image.Config.Env, func(variable string) bool { return strings.HasPrefix(variable, "=") }) {
+		return nil, unsupported("the image's ENV", "Docker cannot leave out its variable that has no name")
 	}
 	resources, err := engineResources(p.Resources)
 	if err != nil {

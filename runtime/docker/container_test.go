@@ -40,7 +40,7 @@ func TestWhatDockerCannotDoIsRefusedByName(t *testing.T) {
 		return func(c *backend.Container) { c.Mounts = []*runtimeapi.Mount{m} }
 	}
 	for field, ask := range map[string]func(*backend.Container){
-		"envs":                      func(c *backend.Container) { c.Env = []string{"KEY=secret\xff"} },
+		"the image's ENV":           func(c *backend.Container) { c.Image.Config.Env = []string{"=secret"} },
 		"add_ambient_capabilities":  func(c *backend.Container) { c.Security.Ambient = []string{"CAP_NET_RAW"} },
 		"add_capabilities: CAP_BPF": func(c *backend.Container) { c.Security.Capabilities = []string{"CAP_BPF"} },
 		"memory_limit_in_bytes":     func(c *backend.Container) { c.Resources.MemoryLimitInBytes = 4 << 20 },

@@ -221,9 +221,7 @@ func TestInputThatNoContainerCanHave(t *testing.T) {
 	} {
 		assertRefusal(t, createError(pod, withConfig(parseChange(t, bad.change, &runtimeapi.ContainerConfig{}))), codes.InvalidArgument, bad.word)
 	}
-	for _, bad := range []badField{{`windows {}`, "windows"}, {`envs { key: "BINARY" value: "\xff" }`, "BINARY"}} {
-		assertRefusal(t, createError(pod, withConfig(parseChange(t, bad.change, &runtimeapi.ContainerConfig{}))), codes.Unimplemented, bad.word)
-	}
+	assertRefusal(t, createError(pod, withConfig(&runtimeapi.ContainerConfig{Windows: &runtimeapi.WindowsContainerConfig{}})), codes.Unimplemented, "windows")
 
 	absent := testbed.RegistryHost + "/never:pulled"
 	_, err := n.Runtime.CreateContainer(t.Context(), &runtimeapi.CreateContainerRequest{PodSandboxId: pod.ID, Config: pod.ContainerConfig(testbed.Image(absent))})
