@@ -71,7 +71,7 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	handler, known := facts.Handler(request.GetRuntimeHandler())
 	switch {
 	case !known:
-		return errclass.Invalid.Errorf("runtime_handler %q is not configured on this node (it has %s)", request.GetRuntimeHandler(), handlerNames(facts))
+		return errclass.Invalid.Errorf("runtime_handler %.256q is not configured on this node (it has %s)", request.GetRuntimeHandler(), handlerNames(facts))
 	case validate.OwnUserNamespace(options) && !handler.UserNamespaces:
 		return s.noUserNamespaces("namespace_options.userns_options", handler)
 	case validate.OwnUserNamespace(options) && hostNetwork && !facts.UserNamespacesHostNetwork:

@@ -64,7 +64,7 @@ func (r *Resolver) Resolve(ctx context.Context, image *backend.Image, request Re
 	}
 	found, err := user.GetExecUser(spec, nil, bytes.NewReader(accounts.Passwd), bytes.NewReader(accounts.Group))
 	if err != nil {
-		return nil, errclass.Invalid.Errorf("%s %q: %w", field, spec, err)
+		return nil, errclass.Invalid.Errorf("%s %.256q: %.512v", field, spec, err)
 	}
 
 	groups := slices.Clone(request.GetSupplementalGroups())

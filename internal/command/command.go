@@ -17,6 +17,7 @@ import (
 const defaultPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // Args follows Kubernetes: command replaces the image's entrypoint and its arguments, args only the arguments.
+// It refuses a process that no runtime could start.
 func Args(config *runtimeapi.ContainerConfig, image ocispec.ImageConfig) ([]string, error) {
 	command, args := config.GetCommand(), config.GetArgs()
 	if len(command) == 0 {
@@ -32,7 +33,7 @@ func Args(config *runtimeapi.ContainerConfig, image ocispec.ImageConfig) ([]stri
 	if len(merged) == 0 || merged[0] == "" {
 		return nil, errclass.Invalid.Errorf("command is empty, and the image has none")
 	}
-	return merged, nil
+	return merged, startable(merged[0], config, image)
 }
 
 // Env returns each variable once. The request beats the image, and the image beats the defaults.

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -46,7 +47,7 @@ func choose(field string, asked *runtimeapi.SecurityProfile, legacy string, unse
 		case isLocal && name != "":
 			return backend.Profile{Type: runtimeapi.SecurityProfile_Localhost, Localhost: name}, nil
 		}
-		return unset, errclass.Invalid.Errorf("%s profile %q is not runtime/default, unconfined or localhost/NAME", field, legacy)
+		return unset, errclass.Invalid.Errorf("%s profile %.256q is not runtime/default, unconfined or localhost/NAME", field, legacy)
 	}
 	profile := backend.Profile{Type: asked.GetProfileType(), Localhost: strings.TrimPrefix(asked.GetLocalhostRef(), localhostPrefix)}
 	if _, known := runtimeapi.SecurityProfile_ProfileType_name[int32(profile.Type)]; !known {
@@ -64,6 +65,9 @@ func seccomp(asked *runtimeapi.SecurityProfile, legacy string) (backend.Profile,
 		return profile, err
 	}
 	path := profile.Localhost
+	if len(path) >= unix.PathMax { // The deprecated field has not been checked yet.
+		return profile, errclass.Invalid.Errorf("seccomp: the profile's path is %d bytes long, and the limit is %d", len(path), unix.PathMax-1)
+	}
 	if profile.Localhost, err = readSeccomp(path); err != nil {
 		return profile, errclass.Invalid.Errorf("seccomp.localhost_ref %s: %w", path, err)
 	}
@@ -121,5 +125,5 @@ func (n Node) appArmor(asked *runtimeapi.SecurityProfile, legacy string, privile
 			return profile, nil
 		}
 	}
-	return profile, errclass.Invalid.Errorf("apparmor.localhost_ref: profile %q is not loaded on this node", profile.Localhost)
+	return profile, errclass.Invalid.Errorf("apparmor.localhost_ref: profile %.256q is not loaded on this node", profile.Localhost)
 }

@@ -60,6 +60,7 @@ func ContainerInPod(request *runtimeapi.CreateContainerRequest, pod *runtimeapi.
 	return first(
 		shared("namespace_options.network", asked.GetNetwork(), made.GetNetwork()),
 		shared("namespace_options.ipc", asked.GetIpc(), made.GetIpc()),
+		Path("log_path, with the sandbox's log_directory,", filepath.Join(pod.GetLogDirectory(), request.GetConfig().GetLogPath())),
 	)
 }
 
@@ -80,10 +81,13 @@ func each[T any](items []T, check func(T) error) error {
 }
 
 func logPath(path string) error {
+	if err := Path("log_path", path); err != nil {
+		return err
+	}
 	if path != "" && (!filepath.IsLocal(path) || filepath.Clean(path) == ".") {
 		return invalid("log_path %q is not a file inside the sandbox's log_directory", path)
 	}
-	return text("log_path", path)
+	return nil
 }
 
 func target(options *runtimeapi.NamespaceOption) error {
@@ -106,7 +110,7 @@ func variable(env *runtimeapi.KeyValue) error {
 
 func device(d *runtimeapi.Device) error {
 	if strings.Trim(d.GetPermissions(), "rwm") != "" {
-		return invalid("devices.permissions %q may hold only r, w and m", d.GetPermissions())
+		return invalid("devices.permissions %.256q may hold only r, w and m", d.GetPermissions())
 	}
 	return first(absolute("devices.host_path", d.GetHostPath()), optionalAbsolute("devices.container_path", d.GetContainerPath()))
 }
@@ -115,8 +119,11 @@ func mount(m *runtimeapi.Mount) error {
 	if m.GetContainerPath() == "" {
 		return invalid("mounts.container_path is required")
 	}
+	if err := Path("mounts.container_path", m.GetContainerPath()); err != nil {
+		return err
+	}
 	err := first(
-		text("container_path", m.GetContainerPath()),
+		Path("image_sub_path", m.GetImageSubPath()),
 		enum("propagation", m.GetPropagation(), runtimeapi.MountPropagation_name),
 		mountSource(m),
 		mountFlags(m),
@@ -145,7 +152,7 @@ func mountSource(m *runtimeapi.Mount) error {
 	case subPath != "" && !filepath.IsLocal(subPath):
 		return invalid("image_sub_path %q is not a relative path inside the image", subPath)
 	}
-	return text("image_sub_path", subPath)
+	return nil
 }
 
 func mountFlags(m *runtimeapi.Mount) error {
@@ -161,7 +168,7 @@ func mountFlags(m *runtimeapi.Mount) error {
 	}
 	for _, option := range m.GetMountOptions() {
 		if !slices.Contains(mountOptions, option) {
-			return invalid("mount_options has %q, and may hold only %s", option, strings.Join(mountOptions, ", "))
+			return invalid("mount_options has %.256q, and may hold only %s", option, strings.Join(mountOptions, ", "))
 		}
 	}
 	return nil

@@ -21,8 +21,6 @@ func Pod(config *runtimeapi.PodSandboxConfig) error {
 		return invalid("config is required")
 	case metadata == nil:
 		return invalid("config.metadata is required")
-	case slices.Contains(strings.Split(linux.GetCgroupParent(), "/"), ".."):
-		return invalid("linux.cgroup_parent %q leads out of the cgroup tree", linux.GetCgroupParent())
 	}
 	return first(
 		name("metadata.name", metadata.GetName()),
@@ -31,7 +29,7 @@ func Pod(config *runtimeapi.PodSandboxConfig) error {
 		linuxOnly("config.windows", config.GetWindows() != nil),
 		hostname(config.GetHostname()),
 		optionalAbsolute("log_directory", config.GetLogDirectory()),
-		text("linux.cgroup_parent", linux.GetCgroupParent()),
+		cgroupParent(linux.GetCgroupParent()),
 		ports(config.GetPortMappings()),
 		security(linux.GetSecurityContext(), ""),
 		podNamespaces(linux.GetSecurityContext().GetNamespaceOptions()),
@@ -52,6 +50,16 @@ func podNamespaces(options *runtimeapi.NamespaceOption) error {
 		return invalid("namespace_options.userns_options cannot be POD while pid or ipc is NODE")
 	}
 	return untargeted("a sandbox's namespace_options.pid", options.GetPid())
+}
+
+func cgroupParent(path string) error {
+	if err := Path("linux.cgroup_parent", path); err != nil {
+		return err
+	}
+	if slices.Contains(strings.Split(path, "/"), "..") {
+		return invalid("linux.cgroup_parent %q leads out of the cgroup tree", path)
+	}
+	return nil
 }
 
 func hostname(value string) error {

@@ -6,9 +6,15 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
+// runc quotes a setting that the kernel turns down, so these are bounded for the same reason as a [Path].
+const (
+	maxCPUListBytes      = 16 << 10
+	maxUnifiedValueBytes = 4 << 10
+)
+
 var (
 	cpuList    = regexp.MustCompile(`^(\d+(-\d+)?(,\d+(-\d+)?)*)?$`)
-	pageSize   = regexp.MustCompile(`^[1-9]\d*[KMG]B$`)
+	pageSize   = regexp.MustCompile(`^[1-9]\d{0,9}[KMG]B$`)
 	unifiedKey = regexp.MustCompile(`^[a-z_]+(\.[A-Za-z0-9_]+)+$`)
 	// membership are the cgroup files that move or kill processes, where the others set limits.
 	membership = regexp.MustCompile(`^cgroup\.(procs|threads|kill|freeze|type|subtree_control)$`)
@@ -30,6 +36,12 @@ func Resources(field string, r *runtimeapi.LinuxContainerResources) error {
 			return invalid("%s.%s %d is negative", field, value.name, value.got)
 		}
 	}
+	if err := first(
+		length(field+".cpuset_cpus", r.GetCpusetCpus(), maxCPUListBytes),
+		length(field+".cpuset_mems", r.GetCpusetMems(), maxCPUListBytes),
+	); err != nil {
+		return err
+	}
 	switch swap := r.GetMemorySwapLimitInBytes(); {
 	case r.GetOomScoreAdj() < -1000 || r.GetOomScoreAdj() > 1000:
 		return invalid("%s.oom_score_adj %d is outside -1000 to 1000", field, r.GetOomScoreAdj())
@@ -42,10 +54,13 @@ func Resources(field string, r *runtimeapi.LinuxContainerResources) error {
 	}
 	for _, limit := range r.GetHugepageLimits() {
 		if !pageSize.MatchString(limit.GetPageSize()) {
-			return invalid("%s.hugepage_limits.page_size %q is not a size such as 2MB", field, limit.GetPageSize())
+			return invalid("%s.hugepage_limits.page_size %.256q is not a size such as 2MB", field, limit.GetPageSize())
 		}
 	}
-	for key := range r.GetUnified() {
+	for key, value := range r.GetUnified() {
+		if err := first(Path(field+".unified key", key), length(field+".unified value of "+key, value, maxUnifiedValueBytes)); err != nil {
+			return err
+		}
 		if !unifiedKey.MatchString(key) || membership.MatchString(key) {
 			return invalid("%s.unified key %q is not a cgroup setting such as memory.high", field, key)
 		}

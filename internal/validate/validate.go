@@ -10,8 +10,12 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// maxNameBytes is well above Kubernetes' longest name, 253 bytes, and keeps the names within a daemon's label.
-const maxNameBytes = 512
+const (
+	// maxNameBytes is well above Kubernetes' longest name, 253 bytes, and keeps the names within a daemon's label.
+	maxNameBytes = 512
+	// maxIDRanges is the kernel's limit for a user namespace.
+	maxIDRanges = 340
+)
 
 func invalid(format string, args ...any) error { return errclass.Invalid.Errorf(format, args...) }
 
@@ -26,13 +30,17 @@ func first(errs ...error) error {
 }
 
 func name(field, value string) error {
-	switch {
-	case value == "":
+	if value == "" {
 		return invalid("%s is required", field)
-	case len(value) > maxNameBytes:
-		return invalid("%s is %d bytes long, and the limit is %d", field, len(value), maxNameBytes)
 	}
-	return text(field, value)
+	return first(length(field, value, maxNameBytes), text(field, value))
+}
+
+func length(field, value string, limit int) error {
+	if len(value) > limit {
+		return invalid("%s is %d bytes long, and the limit is %d", field, len(value), limit)
+	}
+	return nil
 }
 
 // text refuses what the kernel would cut short.
@@ -43,22 +51,6 @@ func text(field string, values ...string) error {
 		}
 	}
 	return nil
-}
-
-func absolute(field string, paths ...string) error {
-	for _, path := range paths {
-		if !strings.HasPrefix(path, "/") {
-			return invalid("%s %q is not an absolute path", field, path)
-		}
-	}
-	return text(field, paths...)
-}
-
-func optionalAbsolute(field, path string) error {
-	if path == "" {
-		return nil
-	}
-	return absolute(field, path)
 }
 
 func enum[E ~int32](field string, value E, names map[int32]string) error {
@@ -91,6 +83,7 @@ type securityContext interface {
 	GetSupplementalGroups() []int64
 	GetSupplementalGroupsPolicy() runtimeapi.SupplementalGroupsPolicy
 	GetNamespaceOptions() *runtimeapi.NamespaceOption
+	GetSeccomp() *runtimeapi.SecurityProfile
 }
 
 func security(context securityContext, username string) error {
@@ -101,7 +94,7 @@ func security(context securityContext, username string) error {
 		return invalid("run_as_user and run_as_username are both set: choose one")
 	}
 	if strings.ContainsAny(username, ":\x00") {
-		return invalid("run_as_username %q is not a user name", username)
+		return invalid("run_as_username %.256q is not a user name", username)
 	}
 	options := context.GetNamespaceOptions()
 	return first(
@@ -113,6 +106,7 @@ func security(context securityContext, username string) error {
 		untargeted("namespace_options.network", options.GetNetwork()),
 		untargeted("namespace_options.ipc", options.GetIpc()),
 		userNamespace(options.GetUsernsOptions()),
+		Path("seccomp.localhost_ref", context.GetSeccomp().GetLocalhostRef()),
 	)
 }
 
@@ -148,6 +142,9 @@ func podMapping(field string, ranges []*runtimeapi.IDMapping) error {
 }
 
 func mappings(field string, ranges []*runtimeapi.IDMapping) error {
+	if len(ranges) > maxIDRanges {
+		return invalid("%s has %d ranges, and the limit is %d", field, len(ranges), maxIDRanges)
+	}
 	for _, r := range ranges {
 		if r.GetLength() == 0 || uint64(max(r.GetHostId(), r.GetContainerId()))+uint64(r.GetLength()) > math.MaxUint32 {
 			return invalid("%s has a range that is empty or passes the largest ID", field)
@@ -161,5 +158,5 @@ func Command(command []string) error {
 	if len(command) == 0 || command[0] == "" {
 		return invalid("cmd is required")
 	}
-	return text("cmd", command...)
+	return first(Path("cmd: the program's path", command[0]), text("cmd", command...))
 }
