@@ -2,10 +2,12 @@
 package confine
 
 import (
+	"errors"
 	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/pkg/cap"
+	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
@@ -19,21 +21,20 @@ var defaultCapabilities = []string{
 	"CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
 }
 
+// kernelCapabilities are those that exist here, held or not. Linux before 5.8 has no CAP_BPF, for one.
+var kernelCapabilities = func() (names []string) {
+	for number := 0; cap.FromNumber(number) != ""; number++ {
+		if _, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, uintptr(number), 0, 0, 0); !errors.Is(err, unix.EINVAL) {
+			names = append(names, cap.FromNumber(number))
+		}
+	}
+	return names
+}()
+
 // Capabilities applies ALL first and single names after it, with a drop beating an add. ALL and
-// privileged mean all that this node holds.
+// privileged mean all that this node holds. Names that the kernel does not know are ignored, as runc ignores them.
 func (n Node) Capabilities(asked *runtimeapi.Capability, privileged bool) (granted, ambient []string, err error) {
-	add, err := canonical("add_capabilities", asked.GetAddCapabilities())
-	if err != nil {
-		return nil, nil, err
-	}
-	drop, err := canonical("drop_capabilities", asked.GetDropCapabilities())
-	if err != nil {
-		return nil, nil, err
-	}
-	wantAmbient, err := canonical("add_ambient_capabilities", asked.GetAddAmbientCapabilities())
-	if err != nil {
-		return nil, nil, err
-	}
+	add, drop, wantAmbient := known(asked.GetAddCapabilities()), known(asked.GetDropCapabilities()), known(asked.GetAddAmbientCapabilities())
 	if slices.Contains(wantAmbient, allCapabilities) {
 		return nil, nil, errclass.Invalid.Errorf("capabilities.add_ambient_capabilities cannot hold ALL: name each one")
 	}
@@ -57,14 +58,20 @@ func (n Node) Capabilities(asked *runtimeapi.Capability, privileged bool) (grant
 	return granted, ambient, nil
 }
 
-// canonical accepts names in any case, with or without CAP_, as manifests spell them.
-func canonical(field string, names []string) ([]string, error) {
-	spelled := make([]string, len(names))
-	for i, name := range names {
-		spelled[i] = "CAP_" + strings.TrimPrefix(strings.ToUpper(name), "CAP_")
-		if spelled[i] != allCapabilities && !slices.Contains(cap.Known(), spelled[i]) {
-			return nil, errclass.Invalid.Errorf("capabilities.%s has %q, which is not a capability", field, name)
+// IsCapability reports whether a request's name is ALL, or a capability of this kernel.
+func IsCapability(name string) bool {
+	name = canonical(name)
+	return name == allCapabilities || slices.Contains(kernelCapabilities, name)
+}
+
+// canonical accepts a name in any case, with or without CAP_, as manifests spell it.
+func canonical(name string) string { return "CAP_" + strings.TrimPrefix(strings.ToUpper(name), "CAP_") }
+
+func known(names []string) (spelled []string) {
+	for _, name := range names {
+		if IsCapability(name) {
+			spelled = append(spelled, canonical(name))
 		}
 	}
-	return spelled, nil
+	return spelled
 }

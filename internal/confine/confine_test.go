@@ -19,19 +19,27 @@ func TestCapabilities(t *testing.T) {
 		"any spelling":     {add: []string{"cap_net_admin"}, drop: []string{"Kill"}, want: []string{"CAP_CHOWN", "CAP_NET_ADMIN"}},
 		"all but one":      {add: []string{"ALL"}, drop: []string{"CHOWN"}, want: []string{"CAP_KILL", "CAP_NET_ADMIN"}},
 		"none but one":     {add: []string{"NET_ADMIN"}, drop: []string{"ALL"}, want: []string{"CAP_NET_ADMIN"}},
+		"unknown names":    {add: []string{"FLY", ""}, drop: []string{"KILLL"}, want: []string{"CAP_CHOWN", "CAP_KILL"}},
 		"a drop beats add": {add: []string{"ALL", "KILL"}, drop: []string{"ALL", "KILL"}},
 	} {
 		granted, _, err := node.Capabilities(&runtimeapi.Capability{AddCapabilities: c.add, DropCapabilities: c.drop}, false)
 		require.NoError(t, err, name)
 		assert.Equal(t, c.want, granted, name)
 	}
-	_, _, err := node.Capabilities(&runtimeapi.Capability{DropCapabilities: []string{"NET_RAWW"}}, false)
-	require.ErrorIs(t, err, errclass.Invalid)
-	_, _, err = node.Capabilities(&runtimeapi.Capability{AddCapabilities: []string{"SYS_RESOURCE"}}, false)
+	_, _, err := node.Capabilities(&runtimeapi.Capability{AddCapabilities: []string{"SYS_RESOURCE"}}, false)
 	require.ErrorIs(t, err, errclass.Unsupported)
 	granted, _, err := node.Capabilities(nil, true)
 	require.NoError(t, err)
 	assert.Equal(t, node.Held, granted)
+}
+
+func TestACapabilityNewerThanTheKernelIsIgnored(t *testing.T) {
+	all := kernelCapabilities
+	t.Cleanup(func() { kernelCapabilities = all })
+	kernelCapabilities = []string{"CAP_SYS_ADMIN"}
+	granted, _, err := Node{Held: kernelCapabilities}.Capabilities(&runtimeapi.Capability{AddCapabilities: []string{"BPF", "SYS_ADMIN"}}, false)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"CAP_SYS_ADMIN"}, granted)
 }
 
 func TestASeccompProfileThatWouldFilterNothingIsRefused(t *testing.T) {

@@ -19,6 +19,9 @@ import (
 // oomGroup is sent by kubelet for ordinary pods. cgroup v1 has no such setting, and kills one process.
 const oomGroup = "memory.oom.group"
 
+// The kernel moves CPU shares into this range, and runc then fails because they are not what it wrote.
+const leastShares, mostShares = 2, 1 << 18
+
 // Node is what the kernel here can enforce.
 type Node struct {
 	Unified, Hugepages, Swap bool
@@ -41,6 +44,9 @@ func (n Node) Fit(asked *runtimeapi.LinuxContainerResources) (*runtimeapi.LinuxC
 	fitted := &runtimeapi.LinuxContainerResources{}
 	proto.Merge(fitted, asked)
 	fitted.OomScoreAdj = max(fitted.OomScoreAdj, n.LeastOOMScore)
+	if fitted.CpuShares > 0 {
+		fitted.CpuShares = min(max(fitted.CpuShares, leastShares), mostShares)
+	}
 
 	if !n.Hugepages {
 		if slices.ContainsFunc(fitted.HugepageLimits, func(l *runtimeapi.HugepageLimit) bool { return l.GetLimit() > 0 }) {

@@ -42,6 +42,8 @@ func (r *Resolver) Resolve(asked []*runtimeapi.Mount) ([]*runtimeapi.Mount, erro
 		mount.ContainerPath = filepath.Join("/", mount.ContainerPath)
 		var err error
 		if name := mount.GetImage().GetImage(); name != "" {
+			// The node has no view of an image volume, so there is nothing to propagate to or from.
+			mount.Propagation = runtimeapi.MountPropagation_PROPAGATION_PRIVATE
 			mount.Image.Image, err = r.ImageID(name)
 		} else {
 			mount.Image = nil

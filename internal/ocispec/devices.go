@@ -1,7 +1,6 @@
 package ocispec
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -13,20 +12,21 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
+	"github.com/criserver/criserver/internal/device"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
 // addDevices adds host devices. A directory stands for every device below it.
 func addDevices(ctx context.Context, spec *specs.Spec, devices []*runtimeapi.Device) error {
-	for _, device := range devices {
-		source, err := filepath.EvalSymlinks(device.GetHostPath())
+	for _, asked := range devices {
+		source, err := filepath.EvalSymlinks(asked.GetHostPath())
 		if err == nil {
-			destination := cmp.Or(device.GetContainerPath(), device.GetHostPath())
+			destination := device.Destination(asked)
 			spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(other specs.LinuxDevice) bool { return other.Path == destination })
-			err = oci.WithDevices(source, destination, cmp.Or(device.GetPermissions(), "rwm"))(ctx, nil, nil, spec)
+			err = oci.WithDevices(source, destination, device.Permissions(asked))(ctx, nil, nil, spec)
 		}
 		if err != nil {
-			return errclass.Invalid.Errorf("devices: host_path %q: %w", device.GetHostPath(), err)
+			return errclass.Invalid.Errorf("devices: host_path %q: %w", asked.GetHostPath(), err)
 		}
 	}
 	return nil
@@ -38,8 +38,8 @@ func injectCDI(spec *specs.Spec, config *runtimeapi.ContainerConfig, dirs []stri
 		return errclass.Invalid.Errorf("annotations: %w", err)
 	}
 	var names []string
-	for _, device := range config.GetCDIDevices() {
-		names = append(names, device.GetName())
+	for _, asked := range config.GetCDIDevices() {
+		names = append(names, asked.GetName())
 	}
 	for _, name := range annotated {
 		if !slices.Contains(names, name) {

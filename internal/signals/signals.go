@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/moby/sys/signal"
+	"github.com/sirupsen/logrus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
@@ -14,19 +15,27 @@ import (
 var spelling = strings.NewReplacer("SIGNAL_", "", "PLUS", "+", "MINUS", "-")
 
 // Stop returns a container's stop signal: the request's, else the image's, else SIGTERM.
+// Nothing checks an image's before it is published, so one that is no signal is passed over.
 func Stop(asked runtimeapi.Signal, ofImage string) (syscall.Signal, error) {
-	field, name := "stop_signal", spelling.Replace(asked.String())
-	if asked == runtimeapi.Signal_SIGNAL_RUNTIME_DEFAULT {
-		if ofImage == "" {
-			return syscall.SIGTERM, nil
+	if asked != runtimeapi.Signal_SIGNAL_RUNTIME_DEFAULT {
+		number, valid := parse(spelling.Replace(asked.String()))
+		if !valid {
+			return 0, errclass.Invalid.Errorf("stop_signal %s is not a signal on this node", asked)
 		}
-		field, name = "the image's STOPSIGNAL", ofImage
+		return number, nil
 	}
+	if number, valid := parse(ofImage); valid {
+		return number, nil
+	}
+	if ofImage != "" {
+		logrus.Warnf("An image's STOPSIGNAL %.256q is not a signal, so its container will be stopped with SIGTERM", ofImage)
+	}
+	return syscall.SIGTERM, nil
+}
+
+func parse(name string) (number syscall.Signal, valid bool) {
 	number, err := signal.ParseSignal(name)
-	if err != nil || byNumber[number] == runtimeapi.Signal_SIGNAL_RUNTIME_DEFAULT {
-		return 0, errclass.Invalid.Errorf("%s %q is not a signal", field, name)
-	}
-	return number, nil
+	return number, err == nil && byNumber[number] != runtimeapi.Signal_SIGNAL_RUNTIME_DEFAULT
 }
 
 // ToCRI names a signal. Of two names for one number it gives the usual one.

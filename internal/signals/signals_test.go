@@ -39,7 +39,10 @@ func TestRequestBeatsImageBeatsDefault(t *testing.T) {
 		assert.Equal(t, c.want, got)
 	}
 	for _, image := range []string{"nonsense", "0", "-9", "65"} {
-		_, err := signals.Stop(0, image)
-		assert.ErrorIs(t, err, errclass.Invalid, image)
+		got, err := signals.Stop(0, image)
+		require.NoError(t, err, image)
+		assert.Equal(t, syscall.SIGTERM, got, image)
 	}
+	_, err := signals.Stop(999, "")
+	assert.ErrorIs(t, err, errclass.Invalid)
 }

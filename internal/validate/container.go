@@ -8,6 +8,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/device"
 )
 
 // mountOptions are the options that a bind mount can carry, and that no other field governs.
@@ -29,11 +31,11 @@ func Container(config *runtimeapi.ContainerConfig) error {
 		linuxOnly("config.windows", config.GetWindows() != nil),
 		text("command", config.GetCommand()...),
 		text("args", config.GetArgs()...),
-		optionalAbsolute("working_dir", config.GetWorkingDir()),
+		Path("working_dir", config.GetWorkingDir()),
 		logPath(config.GetLogPath()),
 		each(config.GetEnvs(), variable),
 		each(config.GetMounts(), mount),
-		each(config.GetDevices(), device),
+		each(config.GetDevices(), hostDevice),
 		security(context, context.GetRunAsUsername()),
 		target(context.GetNamespaceOptions()),
 		absolute("masked_paths", context.GetMaskedPaths()...),
@@ -108,11 +110,11 @@ func variable(env *runtimeapi.KeyValue) error {
 	return nil
 }
 
-func device(d *runtimeapi.Device) error {
-	if strings.Trim(d.GetPermissions(), "rwm") != "" {
-		return invalid("devices.permissions %.256q may hold only r, w and m", d.GetPermissions())
+func hostDevice(d *runtimeapi.Device) error {
+	if device.Permissions(d) == "" {
+		return invalid("devices.permissions %.256q holds none of r, w and m", d.GetPermissions())
 	}
-	return first(absolute("devices.host_path", d.GetHostPath()), optionalAbsolute("devices.container_path", d.GetContainerPath()))
+	return first(absolute("devices.host_path", d.GetHostPath()), Path("devices.container_path", d.GetContainerPath()))
 }
 
 func mount(m *runtimeapi.Mount) error {
@@ -147,8 +149,6 @@ func mountSource(m *runtimeapi.Mount) error {
 		return invalid("host_path and image are both set: choose one")
 	case !m.GetReadonly():
 		return invalid("readonly must be true for an image volume")
-	case m.GetPropagation() != runtimeapi.MountPropagation_PROPAGATION_PRIVATE:
-		return invalid("propagation must be private for an image volume")
 	case subPath != "" && !filepath.IsLocal(subPath):
 		return invalid("image_sub_path %q is not a relative path inside the image", subPath)
 	}

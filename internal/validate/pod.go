@@ -2,7 +2,6 @@ package validate
 
 import (
 	"math"
-	"net/netip"
 	"slices"
 	"strings"
 	"unicode"
@@ -84,9 +83,6 @@ func ports(mappings []*runtimeapi.PortMapping) error {
 			if err := Port("port_mappings.container_port", port.GetContainerPort()); err != nil {
 				return err
 			}
-		}
-		if _, err := netip.ParseAddr(port.GetHostIp()); err != nil && port.GetHostIp() != "" && port.GetHostPort() != 0 {
-			return invalid("port_mappings.host_ip %q is not an IP address", port.GetHostIp())
 		}
 	}
 	return nil

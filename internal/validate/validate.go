@@ -1,4 +1,7 @@
 // Package validate refuses CRI requests that are wrong on any node. Each error names the field.
+//
+// What Kubernetes lets through and containerd's plugin runs is refused only if running it would be unsafe
+// or untrue. Otherwise it gets a warning. docs/cri-support.md lists both kinds.
 package validate
 
 import (
@@ -155,7 +158,7 @@ func mappings(field string, ranges []*runtimeapi.IDMapping) error {
 
 // Command checks the command of an exec.
 func Command(command []string) error {
-	if len(command) == 0 || command[0] == "" {
+	if len(command) == 0 {
 		return invalid("cmd is required")
 	}
 	return first(Path("cmd: the program's path", command[0]), text("cmd", command...))

@@ -16,20 +16,21 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/device"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
 // addDevices adds host and CDI devices. It returns the container's mounts with those that CDI adds.
 func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *backend.Container) ([]*runtimeapi.Mount, error) {
-	for _, device := range c.Config.GetDevices() {
+	for _, asked := range c.Config.GetDevices() {
 		// Docker would notice only at the start. A directory stands for the devices in it.
-		if info, err := os.Stat(device.GetHostPath()); err != nil || info.Mode()&(os.ModeDevice|os.ModeDir) == 0 {
-			return nil, errclass.Invalid.Errorf("devices: host_path %s is not a device", device.GetHostPath())
+		if info, err := os.Stat(asked.GetHostPath()); err != nil || info.Mode()&(os.ModeDevice|os.ModeDir) == 0 {
+			return nil, errclass.Invalid.Errorf("devices: host_path %s is not a device", asked.GetHostPath())
 		}
 		request.HostConfig.Devices = append(request.HostConfig.Devices, container.DeviceMapping{
-			PathOnHost:        device.GetHostPath(),
-			PathInContainer:   cmp.Or(device.GetContainerPath(), device.GetHostPath()),
-			CgroupPermissions: cmp.Or(device.GetPermissions(), "rwm"),
+			PathOnHost:        asked.GetHostPath(),
+			PathInContainer:   device.Destination(asked),
+			CgroupPermissions: device.Permissions(asked),
 		})
 	}
 	names, err := cdiNames(c.Config)
