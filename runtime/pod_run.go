@@ -135,9 +135,6 @@ func (s *Service) planPod(request *runtimeapi.RunPodSandboxRequest, digest strin
 		return nil, err
 	}
 	record.Hostname = cmp.Or(record.Hostname, nodeName)
-	if record.Hostname != nodeName && record.Namespaces.Net == "" && !s.traits.JoinsByPath {
-		return nil, errclass.Unsupported.Errorf("hostname: on %s a pod on the node's network has the node's name (leave it empty, or use --backend containerd)", s.traits.Name)
-	}
 	if record.CgroupParent, err = cgroupParent(record.CgroupDriver, config.GetLinux().GetCgroupParent()); err != nil {
 		return nil, err
 	}

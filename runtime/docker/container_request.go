@@ -85,7 +85,7 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 	if cgroup.Unified() {
 		request.HostConfig.CgroupnsMode = container.CgroupnsModePrivate
 	}
-	if namespaceOptions(p.Pod).GetNetwork() == runtimeapi.NamespaceMode_NODE {
+	if namespaceOptions(p.Pod).GetNetwork() == runtimeapi.NamespaceMode_NODE && p.Pod.Config.GetHostname() == "" {
 		request.HostConfig.UTSMode = "host"
 	}
 	if d.has(apiAnnotations) {
@@ -133,6 +133,8 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 	} else {
 		// The container still gets a network namespace, and Docker does no work on it.
 		host.NetworkMode, config.NetworkDisabled = network.NetworkNone, true
+	}
+	if !host.UTSMode.IsHost() {
 		// Containers cannot share a UTS namespace, but each copies these from the pause container.
 		config.Hostname = pause.Pod.Hostname
 		config.Domainname = cmp.Or(sysctls["kernel.domainname"], sysctls["kernel/domainname"])
