@@ -21,6 +21,8 @@ import (
 )
 
 const (
+	// minMemory is the least that Docker accepts (linuxMinMemory in its daemon/daemon_unix.go). For a
+	// lower limit Docker is given this one, and the real one is among the cgroupFiles.
 	minMemory = 6 << 20
 	unlimited = -1
 )
@@ -35,23 +37,31 @@ func engineResources(r *runtimeapi.LinuxContainerResources) (container.Resources
 	}
 	memory, swap := r.GetMemoryLimitInBytes(), r.GetMemorySwapLimitInBytes()
 	switch {
-	case memory >= minMemory:
-		// Both count memory and swap together. Left unset, Docker would allow as much swap as memory.
-		resources.Memory, resources.MemorySwap = memory, cmp.Or(swap, memory)
 	case memory > 0:
-		return resources, errclass.Unsupported.Errorf("resources.memory_limit_in_bytes: Docker's smallest limit is 6 MiB; raise it, or use the containerd backend")
+		// Both count memory and swap together. Left unset, Docker would allow as much swap as memory.
+		resources.Memory, resources.MemorySwap = max(memory, minMemory), cmp.Or(swap, memory)
+		if resources.MemorySwap != unlimited {
+			resources.MemorySwap += resources.Memory - memory
+		}
 	case swap > 0:
 		return resources, errclass.Invalid.Errorf("resources.memory_swap_limit_in_bytes needs memory_limit_in_bytes too")
 	}
 	return resources, nil
 }
 
-// cgroupFiles returns the limits that the Engine API has no field for.
+// cgroupFiles returns the limits that the Engine API cannot express.
 func cgroupFiles(r *runtimeapi.LinuxContainerResources) (map[string]string, error) {
 	files := map[string]string{}
 	suffix := ".limit_in_bytes"
 	if cgroup.Unified() {
 		suffix = ".max"
+	}
+	if memory := r.GetMemoryLimitInBytes(); memory > 0 && memory < minMemory {
+		files["memory"+suffix] = strconv.FormatInt(memory, 10)
+		// v1 counts memory in this limit too. It may not be the lower of the two, and its name sorts it second.
+		if swap := r.GetMemorySwapLimitInBytes(); swap > 0 && !cgroup.Unified() {
+			files["memory.memsw"+suffix] = strconv.FormatInt(swap, 10)
+		}
 	}
 	for _, limit := range r.GetHugepageLimits() {
 		if strings.ContainsAny(limit.GetPageSize(), "/.") {
@@ -90,7 +100,7 @@ func writeCgroup(pid int, id string, files map[string]string) error {
 		}
 	}
 	if err != nil && proctree.InContainer(pid, id) {
-		return fmt.Errorf("resources: apply hugepage_limits and unified: %w", err)
+		return fmt.Errorf("resources: apply hugepage_limits, unified, or a memory_limit_in_bytes below 6 MiB: %w", err)
 	}
 	return nil
 }

@@ -43,7 +43,6 @@ func TestWhatDockerCannotDoIsRefusedByName(t *testing.T) {
 		"the image's ENV":           func(c *backend.Container) { c.Image.Config.Env = []string{"=secret"} },
 		"add_ambient_capabilities":  func(c *backend.Container) { c.Security.Ambient = []string{"CAP_NET_RAW"} },
 		"add_capabilities: CAP_BPF": func(c *backend.Container) { c.Security.Capabilities = []string{"CAP_BPF"} },
-		"memory_limit_in_bytes":     func(c *backend.Container) { c.Resources.MemoryLimitInBytes = 4 << 20 },
 		"userns_options": func(c *backend.Container) {
 			c.Pod.Config.Linux = &runtimeapi.LinuxPodSandboxConfig{SecurityContext: &runtimeapi.LinuxSandboxSecurityContext{
 				NamespaceOptions: &runtimeapi.NamespaceOption{UsernsOptions: &runtimeapi.UserNamespace{Mode: runtimeapi.NamespaceMode_POD}},
@@ -126,6 +125,14 @@ func TestSwapIsOffUnlessAskedFor(t *testing.T) {
 	resources, err := engineResources(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 64 << 20})
 	require.NoError(t, err)
 	assert.EqualValues(t, 64<<20, resources.MemorySwap)
+}
+
+func TestASmallMemoryLimitKeepsItsSwapAllowance(t *testing.T) {
+	for swap, want := range map[int64]int64{0: minMemory, 4 << 20: minMemory, 5 << 20: minMemory + 1<<20, unlimited: unlimited} {
+		resources, err := engineResources(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 4 << 20, MemorySwapLimitInBytes: swap})
+		require.NoError(t, err)
+		assert.Equal(t, []int64{minMemory, want}, []int64{resources.Memory, resources.MemorySwap}, swap)
+	}
 }
 
 func TestCgroupKeysCannotLeaveTheCgroup(t *testing.T) {

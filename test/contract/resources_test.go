@@ -122,20 +122,28 @@ func TestResourcesUpdateChangesOnlyWhatItNames(t *testing.T) {
 	assertLimits(t, unlimited, mainProcess(t, n, unlimited), kubeletResources(48, 30000, 256))
 }
 
-func TestResourcesThatDockerCannotSetAreRefused(t *testing.T) {
+// Docker's API takes no limit below 6 MiB.
+func TestResourcesSmallMemoryLimit(t *testing.T) {
+	n := useInParallel(t)
+	c := n.RunPod().Start(withResources(kubeletResources(5, 50000, 512)))
+	pid := mainProcess(t, n, c)
+	assertLimits(t, c, pid, kubeletResources(5, 50000, 512))
+	for _, next := range []*linuxResources{kubeletResources(5, 60000, 256), kubeletResources(64, 60000, 256), kubeletResources(5, 50000, 512)} {
+		require.NoError(t, resizeError(t, n, c, next))
+		assertLimits(t, c, pid, next)
+	}
+}
+
+func TestResourcesMemoryLimitIsLiftedOrRefused(t *testing.T) {
 	n := useInParallel(t)
 	pod := n.RunPod()
 	c := pod.Start(withResources(kubeletResources(64, 50000, 512)))
 	pid := mainProcess(t, n, c)
-	small := resizeError(t, n, c, kubeletResources(5, 50000, 512))
 	if !testbed.IsDocker() {
-		require.NoError(t, small)
-		assertLimits(t, c, pid, kubeletResources(5, 50000, 512))
 		require.NoError(t, resizeError(t, n, c, &linuxResources{MemoryLimitInBytes: -1}))
 		c.Sh("dd if=/dev/zero of=/dev/null bs=80M count=1")
 		return
 	}
-	assertRefusal(t, small, codes.Unimplemented, "memory_limit_in_bytes", "6 MiB")
 	assertRefusal(t, resizeError(t, n, c, &linuxResources{MemoryLimitInBytes: -1}), codes.Unimplemented, "memory_limit_in_bytes")
 	assertLimits(t, c, pid, kubeletResources(64, 50000, 512))
 }
