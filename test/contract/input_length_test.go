@@ -61,7 +61,8 @@ func TestInputPathsBeyondTheKernelsLimits(t *testing.T) {
 		assertShortRefusal(t, runPodError(n.Client, withPodConfig(&runtimeapi.PodSandboxConfig{LogDirectory: dir + path})), "log_directory")
 		assertShortRefusal(t, runPodError(n.Client, withPodLinux(&runtimeapi.LinuxPodSandboxConfig{CgroupParent: path})), "cgroup_parent")
 		_, err := n.Runtime.Exec(t.Context(), &runtimeapi.ExecRequest{ContainerId: running.ID, Cmd: []string{path}, Stdout: true})
-		require.Error(t, err)
+		require.Error(t, err, "the ExecSync below would hang")
+		assertShortRefusal(t, err, "cmd")
 		_, err = n.Runtime.ExecSync(t.Context(), &runtimeapi.ExecSyncRequest{ContainerId: running.ID, Cmd: []string{path}})
 		assertShortRefusal(t, err, "cmd")
 	}
