@@ -125,9 +125,13 @@ func TestResourcesUpdateChangesOnlyWhatItNames(t *testing.T) {
 // Docker's API takes no limit below 6 MiB.
 func TestResourcesSmallMemoryLimit(t *testing.T) {
 	n := useInParallel(t)
-	c := n.RunPod().Start(withResources(kubeletResources(5, 50000, 512)))
+	// runc itself needs about 4 MiB to start a container, so this one gets all the room that the test allows.
+	first := kubeletResources(6, 50000, 512)
+	first.MemoryLimitInBytes -= 64 << 10
+	first.MemorySwapLimitInBytes = first.GetMemoryLimitInBytes()
+	c := n.RunPod().Start(withResources(first))
 	pid := mainProcess(t, n, c)
-	assertLimits(t, c, pid, kubeletResources(5, 50000, 512))
+	assertLimits(t, c, pid, first)
 	for _, next := range []*linuxResources{kubeletResources(5, 60000, 256), kubeletResources(64, 60000, 256), kubeletResources(5, 50000, 512)} {
 		require.NoError(t, resizeError(t, n, c, next))
 		assertLimits(t, c, pid, next)
