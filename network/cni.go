@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -46,7 +47,10 @@ type Options struct {
 type CNI struct {
 	options Options
 	plugins *libcni.CNIConfig
-	gate    gate
+	// uncached runs single plugins of a chain, where libcni would drop the whole chain's cache entry.
+	uncached  *libcni.CNIConfig
+	gate      gate
+	histories histories
 
 	reloading sync.Mutex
 	current   atomic.Pointer[loaded]
@@ -76,9 +80,10 @@ func NewCNI(options Options) *CNI {
 		options.Observe = func(string, time.Duration, error) {}
 	}
 	c := &CNI{
-		options: options,
-		plugins: libcni.NewCNIConfigWithCacheDir(options.BinDirs, options.CacheDir, &pluginRunner{}),
-		changed: make(chan struct{}, 1),
+		options:  options,
+		plugins:  libcni.NewCNIConfigWithCacheDir(options.BinDirs, options.CacheDir, &pluginRunner{}),
+		uncached: libcni.NewCNIConfigWithCacheDir(options.BinDirs, os.DevNull, &pluginRunner{}),
+		changed:  make(chan struct{}, 1),
 	}
 	c.current.Store(c.load())
 	return c
@@ -191,7 +196,7 @@ func (c *CNI) status(ctx context.Context, file string, list *libcni.NetworkConfi
 
 // invoke runs one operation of a chain under its time limit, and reports it to the observer.
 func (c *CNI) invoke(ctx context.Context, operation string, limit time.Duration, work func(context.Context) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer in %s: %w", limit, context.DeadlineExceeded))
+	ctx, cancel := withLimit(ctx, limit)
 	defer cancel()
 	start := time.Now()
 	err := work(ctx)
@@ -199,6 +204,10 @@ func (c *CNI) invoke(ctx context.Context, operation string, limit time.Duration,
 		c.options.Observe(operation, time.Since(start), err)
 	}
 	return err
+}
+
+func withLimit(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer in %s: %w", limit, context.DeadlineExceeded))
 }
 
 func hasStatusAndGC(list *libcni.NetworkConfigList) bool {

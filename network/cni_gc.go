@@ -1,6 +1,7 @@
 package network
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,10 +27,38 @@ var errPreempted = errors.New("pods are being attached or detached")
 //
 // GC waits for a moment with no ADD or DEL, and gives way to the next, until Options.Timeout.
 func (c *CNI) GC(ctx context.Context, livePodIDs func() []string) error {
+	current := c.reload()
+	if current.err != nil {
+		return fmt.Errorf("CNI GC did not run: %w", current.err)
+	}
+	if current.list.DisableGC {
+		return nil
+	}
+	var stale []*libcni.NetworkAttachment
+	err := c.whenQuiet(ctx, func(context.Context) (err error) {
+		stale, err = c.staleEntries(livePodIDs())
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// These are ordinary DELs: they run beside other pods' calls, and are not killed for them.
+	var faults []error
+	for _, entry := range stale {
+		if list := cmp.Or(cachedList(entry), current.list); list.Name == entry.Network && !list.DisableGC {
+			faults = append(faults, c.del(ctx, list, cachedCall(entry)))
+		}
+	}
+	err = c.whenQuiet(ctx, func(ctx context.Context) error { return c.collect(ctx, livePodIDs()) })
+	return errors.Join(append(faults, err)...)
+}
+
+// whenQuiet runs work while no ADD or DEL does, and starts it again if one cuts it short.
+func (c *CNI) whenQuiet(ctx context.Context, work func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
 	defer cancel()
 	for {
-		err := c.gate.alone(ctx, func(ctx context.Context) error { return c.collect(ctx, livePodIDs()) })
+		err := c.gate.alone(ctx, work)
 		if !errors.Is(err, errPreempted) {
 			return err
 		}
@@ -39,6 +68,16 @@ func (c *CNI) GC(ctx context.Context, livePodIDs func() []string) error {
 		case <-time.After(gcRetry):
 		}
 	}
+}
+
+func (c *CNI) staleEntries(live []string) ([]*libcni.NetworkAttachment, error) {
+	cached, err := c.plugins.GetCachedAttachments("")
+	if err != nil {
+		return nil, fmt.Errorf("read the CNI cache: %w", err)
+	}
+	return slices.DeleteFunc(cached, func(entry *libcni.NetworkAttachment) bool {
+		return !c.owns(entry) || slices.Contains(live, entry.ContainerID)
+	}), nil
 }
 
 func (c *CNI) collect(ctx context.Context, live []string) error {
@@ -59,9 +98,11 @@ func (c *CNI) collect(ctx context.Context, live []string) error {
 	for _, id := range live {
 		valid = append(valid, types.GCAttachment{ContainerID: id, IfName: podInterface})
 	}
+	// That includes ours whose DEL has just failed. libcni would send it again with the present
+	// configuration, and drop the entry although the address may still be leased.
 	for _, entry := range slices.Concat(cached, others) {
 		attachment := types.GCAttachment{ContainerID: entry.ContainerID, IfName: entry.IfName}
-		if entry.Network == current.list.Name && !c.owns(entry) && !slices.Contains(valid, attachment) {
+		if entry.Network == current.list.Name && !slices.Contains(valid, attachment) {
 			valid = append(valid, attachment)
 		}
 	}
