@@ -20,13 +20,13 @@ import (
 )
 
 const (
-	defaultTimeout = 2 * time.Minute
+	// defaultTimeout is kubelet's own deadline for RunPodSandbox.
+	defaultTimeout = 4 * time.Minute
 	// Polling sees what a directory watch misses: link targets, plugin binaries and a directory not made yet.
 	reloadInterval = time.Second
 	// Each STATUS runs every plugin, so a healthy network is asked less often.
 	statusInterval       = 10 * time.Second
 	failedStatusInterval = time.Second
-	statusTimeout        = 20 * time.Second
 )
 
 // Options configure CNI.
@@ -35,7 +35,7 @@ type Options struct {
 	BinDirs  []string
 	ConfDir  string
 	CacheDir string
-	// Timeout bounds one ADD, DEL or GC of the whole chain. Zero means two minutes.
+	// Timeout bounds one ADD, STATUS or GC of the whole chain, and each plugin's DEL. Zero means four minutes.
 	Timeout time.Duration
 	// Observe may be nil.
 	Observe backend.Observer
@@ -161,31 +161,48 @@ func (c *CNI) reload() *loaded {
 	return next
 }
 
+// pollStatus leaves the last verdict standing while the plugins are slow to give the next.
 func (c *CNI) pollStatus(ctx context.Context) {
+	for ctx.Err() == nil {
+		current := c.current.Load()
+		asking, cancel := context.WithCancel(ctx)
+		var asker sync.WaitGroup
+		if current.err == nil && hasStatusAndGC(current.list) {
+			asker.Go(func() { c.pollStatusOf(asking, current) })
+		}
+		// A STATUS that hangs must not keep a corrected configuration waiting.
+		for ctx.Err() == nil && c.current.Load() == current {
+			select {
+			case <-ctx.Done():
+			case <-c.changed:
+			}
+		}
+		cancel()
+		asker.Wait()
+	}
+}
+
+func (c *CNI) pollStatusOf(ctx context.Context, current *loaded) {
 	for {
-		var again <-chan time.Time
-		if current := c.current.Load(); current.err == nil && hasStatusAndGC(current.list) {
-			err := c.status(ctx, current.file, current.list)
-			if ctx.Err() != nil {
-				return
-			}
-			c.verdict.Store(&verdict{of: current, err: err})
-			again = time.After(statusInterval)
-			if err != nil {
-				again = time.After(failedStatusInterval)
-			}
+		err := c.status(ctx, current.file, current.list)
+		if ctx.Err() != nil {
+			return
+		}
+		c.verdict.Store(&verdict{of: current, err: err})
+		pause := statusInterval
+		if err != nil {
+			pause = failedStatusInterval
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-c.changed:
-		case <-again:
+		case <-time.After(pause):
 		}
 	}
 }
 
 func (c *CNI) status(ctx context.Context, file string, list *libcni.NetworkConfigList) error {
-	err := c.invoke(ctx, "status", min(statusTimeout, c.options.Timeout), func(ctx context.Context) error {
+	err := c.invoke(ctx, "status", func(ctx context.Context) error {
 		return c.plugins.GetStatusNetworkList(ctx, list)
 	})
 	if err != nil {
@@ -195,8 +212,8 @@ func (c *CNI) status(ctx context.Context, file string, list *libcni.NetworkConfi
 }
 
 // invoke runs one operation of a chain under its time limit, and reports it to the observer.
-func (c *CNI) invoke(ctx context.Context, operation string, limit time.Duration, work func(context.Context) error) error {
-	ctx, cancel := withLimit(ctx, limit)
+func (c *CNI) invoke(ctx context.Context, operation string, work func(context.Context) error) error {
+	ctx, cancel := withLimit(ctx, c.options.Timeout)
 	defer cancel()
 	start := time.Now()
 	err := work(ctx)

@@ -20,7 +20,7 @@ func (c *CNI) Add(ctx context.Context, attachment *Attachment) (ips []string, er
 	defer c.gate.enter()()
 	c.histories.forget(attachment.PodID)
 	runner := &countingRunner{}
-	err = c.invoke(ctx, "add", c.options.Timeout, func(ctx context.Context) error {
+	err = c.invoke(ctx, "add", func(ctx context.Context) error {
 		result, err := libcni.NewCNIConfigWithCacheDir(c.options.BinDirs, c.options.CacheDir, runner).AddNetworkList(ctx, list, call)
 		if err == nil {
 			ips, err = podIPs(result, attachment.Interface)

@@ -7,7 +7,11 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
+
+// checkTimeout is short, because a person waits for the report. It decides nothing about pods.
+const checkTimeout = 20 * time.Second
 
 // Report describes the node's CNI configuration.
 type Report struct {
@@ -48,11 +52,13 @@ func (c *CNI) Check(ctx context.Context) (Report, error) {
 	if err := errors.Join(faults...); err != nil {
 		return report, err
 	}
+	ctx, cancel := withLimit(ctx, checkTimeout)
+	defer cancel()
 	return report, c.status(ctx, file, list)
 }
 
 func (c *CNI) checkVersion(ctx context.Context, plugin Plugin, wanted string) error {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	info, err := c.plugins.GetVersionInfo(ctx, plugin.Type)
 	if err != nil {

@@ -23,9 +23,8 @@ const (
 	maxPluginStdout = 4 << 20
 	maxPluginStderr = 4 << 10
 	// pipeDrain bounds the wait for pipes that a plugin's background child still holds.
-	pipeDrain   = time.Second
-	busyRetries = 50
-	busyPause   = 100 * time.Millisecond
+	pipeDrain = time.Second
+	busyPause = 100 * time.Millisecond
 )
 
 // pluginRunner differs from libcni's in that no plugin, nor its delegates, outlives its deadline.
@@ -36,44 +35,59 @@ func (*pluginRunner) FindInPath(plugin string, dirs []string) (string, error) {
 }
 
 func (*pluginRunner) ExecPlugin(ctx context.Context, path string, stdin []byte, environ []string) ([]byte, error) {
-	for attempt := 0; ; attempt++ {
+	for {
 		stdout, err := runPlugin(ctx, path, stdin, environ)
 		// An installer may still be writing the binary.
-		if !errors.Is(err, syscall.ETXTBSY) || attempt == busyRetries {
+		if !errors.Is(err, syscall.ETXTBSY) {
 			return stdout, err
 		}
-		time.Sleep(busyPause)
+		select {
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: %w", err, context.Cause(ctx))
+		case <-time.After(busyPause):
+		}
 	}
 }
 
 func runPlugin(ctx context.Context, path string, stdin []byte, environ []string) ([]byte, error) {
-	stdout, stderr := &headBuffer{limit: maxPluginStdout}, &headBuffer{limit: maxPluginStderr}
+	outPipe, err := newOutputPipe(maxPluginStdout)
+	if err != nil {
+		return nil, err
+	}
+	errPipe, err := newOutputPipe(maxPluginStderr)
+	if err != nil {
+		outPipe.finish(time.Now())
+		return nil, err
+	}
 	command := exec.CommandContext(ctx, path)
 	command.Env = environ
-	command.Stdin, command.Stdout, command.Stderr = bytes.NewReader(stdin), stdout, stderr
+	command.Stdin, command.Stdout, command.Stderr = bytes.NewReader(stdin), outPipe.writer, errPipe.writer
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	command.Cancel = func() error { return syscall.Kill(-command.Process.Pid, syscall.SIGKILL) }
 	command.WaitDelay = pipeDrain
 
 	// Pdeathsig follows the parent thread, which onSpareThread could otherwise take and discard.
 	runtime.LockOSThread()
-	err := command.Run()
+	err = command.Run()
 	runtime.UnlockOSThread()
+	deadline := time.Now().Add(pipeDrain)
+	stdout, stderr := outPipe.finish(deadline), errPipe.finish(deadline)
 
 	name := filepath.Base(path)
-	if err == nil || errors.Is(err, exec.ErrWaitDelay) {
-		if len(stderr.kept) > 0 {
-			logrus.WithField("plugin", name).Debugf("CNI plugin said: %s", bytes.TrimSpace(stderr.kept))
+	// Run also fails if a timer fired after the plugin had done its work.
+	if command.ProcessState != nil && command.ProcessState.Success() {
+		if len(stderr) > 0 {
+			logrus.WithField("plugin", name).Debugf("CNI plugin said: %s", bytes.TrimSpace(stderr))
 		}
-		return stdout.kept, nil
+		return stdout, nil
 	}
 	if ctx.Err() != nil {
 		return nil, fmt.Errorf("%s was killed: %w", name, context.Cause(ctx))
 	}
-	if reported := new(types.Error); json.Unmarshal(stdout.kept, reported) == nil && reported.Msg != "" {
+	if reported := new(types.Error); json.Unmarshal(stdout, reported) == nil && reported.Msg != "" {
 		return nil, reported
 	}
-	said := bytes.TrimSpace(append(stderr.kept, stdout.kept[:min(len(stdout.kept), maxPluginStderr)]...))
+	said := bytes.TrimSpace(append(stderr, stdout[:min(len(stdout), maxPluginStderr)]...))
 	if len(said) == 0 {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
@@ -99,15 +113,4 @@ func findPlugin(plugin string, dirs []string) (string, error) {
 		}
 	}
 	return "", fmt.Errorf("CNI plugin %q was not found in %s (%s)", plugin, strings.Join(dirs, ", "), hint)
-}
-
-// headBuffer keeps the start of what is written to it.
-type headBuffer struct {
-	kept  []byte
-	limit int
-}
-
-func (b *headBuffer) Write(data []byte) (int, error) {
-	b.kept = append(b.kept, data[:min(len(data), b.limit-len(b.kept))]...)
-	return len(data), nil
 }

@@ -106,7 +106,7 @@ func (c *CNI) collect(ctx context.Context, live []string) error {
 			valid = append(valid, attachment)
 		}
 	}
-	err = c.invoke(ctx, "gc", c.options.Timeout, func(ctx context.Context) error {
+	err = c.invoke(ctx, "gc", func(ctx context.Context) error {
 		return c.plugins.GCNetworkList(ctx, current.list, &libcni.GCArgs{ValidAttachments: valid})
 	})
 	if err != nil {
