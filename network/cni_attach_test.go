@@ -61,7 +61,6 @@ func TestPlanRefusesBadFields(t *testing.T) {
 		"host_port":      {HostPort: -1, ContainerPort: 80},
 		"container_port": {HostPort: 80},
 		"protocol":       {HostPort: 80, ContainerPort: 80, Protocol: 9},
-		"host_ip":        {HostPort: 80, ContainerPort: 80, HostIp: "localhost"},
 	} {
 		_, err := cni.Plan("a", "", &runtimeapi.PodSandboxConfig{PortMappings: []*runtimeapi.PortMapping{mapping}}, nil, "")
 		require.ErrorIs(t, err, errclass.Invalid)
@@ -72,6 +71,23 @@ func TestPlanRefusesBadFields(t *testing.T) {
 		require.ErrorIs(t, err, errclass.Invalid, rate)
 		require.ErrorContains(t, err, egressAnnotation)
 	}
+}
+
+func TestPlanTakesWhatKubernetesLeavesUnchecked(t *testing.T) {
+	cni := NewCNI(newFakeNode(t, "1.0.0").options)
+	attachment, err := cni.Plan("a", "", &runtimeapi.PodSandboxConfig{
+		Annotations: map[string]string{ingressAnnotation: "999.5", egressAnnotation: "1e+0006"},
+		PortMappings: []*runtimeapi.PortMapping{
+			{HostPort: 80, ContainerPort: 80, HostIp: "localhost"},
+			{HostPort: 81, ContainerPort: 81, HostIp: "fe80::1%eth0"},
+			{HostPort: 82, ContainerPort: 82},
+		},
+	}, nil, "")
+	require.NoError(t, err)
+	var planned capabilities
+	require.NoError(t, json.Unmarshal(attachment.Capabilities, &planned))
+	assert.Equal(t, []portMapping{{HostPort: 82, ContainerPort: 82, Protocol: "tcp"}}, planned.PortMappings)
+	assert.Equal(t, bandwidth{1000, burstBits, 1000000, burstBits}, planned.Bandwidth)
 }
 
 func TestPluginFailuresAreExplained(t *testing.T) {

@@ -2,7 +2,7 @@ package network
 
 import (
 	"encoding/json"
-	"net/netip"
+	"net"
 	"slices"
 	"strings"
 
@@ -75,7 +75,7 @@ type dns struct {
 func (c *CNI) Plan(podID, netNS string, config *runtimeapi.PodSandboxConfig, podCIDRs []string, cgroupPath string) (*Attachment, error) {
 	wanted := capabilities{Owner: c.options.Owner, CgroupPath: cgroupPath}
 	var err error
-	if wanted.PortMappings, err = portMappings(config.GetPortMappings()); err != nil {
+	if wanted.PortMappings, err = portMappings(podID, config.GetPortMappings()); err != nil {
 		return nil, err
 	}
 	if wanted.Bandwidth, err = podBandwidth(config.GetAnnotations()); err != nil {
@@ -133,14 +133,13 @@ func declares(list *libcni.NetworkConfigList, capability string) bool {
 	return slices.ContainsFunc(list.Plugins, func(plugin *libcni.PluginConfig) bool { return plugin.Network.Capabilities[capability] })
 }
 
-func portMappings(given []*runtimeapi.PortMapping) ([]portMapping, error) {
+func portMappings(podID string, given []*runtimeapi.PortMapping) ([]portMapping, error) {
 	var mappings []portMapping
 	for i, mapping := range given {
 		if mapping.GetHostPort() == 0 {
 			continue
 		}
 		protocol, known := runtimeapi.Protocol_name[int32(mapping.GetProtocol())]
-		_, badIP := netip.ParseAddr(mapping.GetHostIp())
 		switch {
 		case !isPort(mapping.GetHostPort()):
 			return nil, errclass.Invalid.Errorf("port_mappings[%d].host_port %d is not from 0 to 65535", i, mapping.GetHostPort())
@@ -148,8 +147,10 @@ func portMappings(given []*runtimeapi.PortMapping) ([]portMapping, error) {
 			return nil, errclass.Invalid.Errorf("port_mappings[%d].container_port %d is not from 1 to 65535", i, mapping.GetContainerPort())
 		case !known:
 			return nil, errclass.Invalid.Errorf("port_mappings[%d].protocol %d is not TCP, UDP or SCTP", i, mapping.GetProtocol())
-		case mapping.GetHostIp() != "" && badIP != nil:
-			return nil, errclass.Invalid.Errorf("port_mappings[%d].host_ip %q is not an IP address", i, mapping.GetHostIp())
+		case mapping.GetHostIp() != "" && net.ParseIP(mapping.GetHostIp()) == nil:
+			// Kubernetes does not check hostIP. Without it, the port would open on every address.
+			logrus.WithField("pod", podID).Warnf("host port %d is not mapped, because port_mappings[%d].host_ip %q is not an IP address", mapping.GetHostPort(), i, mapping.GetHostIp())
+			continue
 		}
 		mappings = append(mappings, portMapping{
 			HostPort:      mapping.GetHostPort(),
@@ -178,11 +179,12 @@ func rateLimit(annotations map[string]string, key string) (rate, burst int64, er
 	}
 	invalid := errclass.Invalid.Errorf("annotation %s: %q is not a rate from 1k to 1P bits a second, such as 10M", key, text)
 	// Arithmetic on a quantity such as 1e999999999 would take hours.
-	if _, exponent, _ := strings.Cut(strings.ToLower(text), "e"); len(exponent) > 3 || len(text) > 32 {
+	if _, exponent, _ := strings.Cut(strings.ToLower(text), "e"); len(strings.TrimLeft(exponent, "+-0")) > 3 || len(text) > 1024 {
 		return 0, 0, invalid
 	}
 	quantity, err := resource.ParseQuantity(text)
-	if err != nil || quantity.CmpInt64(minRate) < 0 || quantity.CmpInt64(maxRate) > 0 {
+	// A fraction is rounded up.
+	if err != nil || quantity.CmpInt64(minRate-1) <= 0 || quantity.CmpInt64(maxRate) > 0 {
 		return 0, 0, invalid
 	}
 	return quantity.Value(), burstBits, nil

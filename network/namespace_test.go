@@ -226,9 +226,17 @@ func TestSetSysctlsRefusals(t *testing.T) {
 	paths := pinPaths(t, false)
 	paths.IPC = ""
 	require.NoError(t, CreateNamespaces(paths, "pod", nil))
-	for name, value := range map[string]string{"kernel.shmmni": "99", "net.ipv4.no_such": "1", "net.ipv4.ip_forward": "yes", "net.ipv4.tcp_syncookies": "", "net.ipv4": "1"} {
+	for name, value := range map[string]string{"kernel.shmmni": "99", "net.ipv4.no_such": "1", "net.ipv4.ip_forward": "yes", "net.ipv4": "1"} {
 		err := SetSysctls(paths, map[string]string{name: value})
 		require.ErrorIs(t, err, errclass.Invalid, name)
 		require.ErrorContains(t, err, name)
 	}
+}
+
+func TestAnEmptySysctlValueChangesNothing(t *testing.T) {
+	paths := pinPaths(t, false)
+	require.NoError(t, CreateNamespaces(paths, "pod", nil))
+	before := sysctlIn(t, paths, "net/ipv4/tcp_syncookies")
+	require.NoError(t, SetSysctls(paths, map[string]string{"net.ipv4.tcp_syncookies": ""}))
+	assert.Equal(t, before, sysctlIn(t, paths, "net/ipv4/tcp_syncookies"))
 }

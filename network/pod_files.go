@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/sirupsen/logrus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
@@ -22,6 +23,9 @@ ff00::0	ip6-mcastprefix
 ff02::1	ip6-allnodes
 ff02::2	ip6-allrouters
 `
+
+// lineBreaks would let a value add a line of its own. Some parsers end a line at a carriage return.
+const lineBreaks = "\r\n"
 
 // HostsFile returns a pod's /etc/hosts. On the host network that is the node's, under our header.
 func HostsFile(hostname string, ips []string, hostNetwork bool) ([]byte, error) {
@@ -36,8 +40,12 @@ func HostsFile(hostname string, ips []string, hostNetwork bool) ([]byte, error) 
 	if hostname == "" {
 		return file.Bytes(), nil
 	}
+	if strings.ContainsAny(hostname, lineBreaks) {
+		return nil, errclass.Invalid.Errorf("hostname %q holds a line break", hostname)
+	}
 	if !isWord(hostname) {
-		return nil, errclass.Invalid.Errorf("hostname %q holds a space, a control character or a comment sign", hostname)
+		logrus.Warnf("hostname %q is left out of the pod's /etc/hosts, where it would read as another name", hostname)
+		return file.Bytes(), nil
 	}
 	for _, ip := range ips {
 		fmt.Fprintf(file, "%s\t%s\n", ip, hostname)
@@ -46,36 +54,55 @@ func HostsFile(hostname string, ips []string, hostNetwork bool) ([]byte, error) 
 }
 
 // ResolvConf returns a pod's /etc/resolv.conf, which is the node's if config is nil.
+// Odd values are written as they are: kubelet copies them unchecked from the node's file, and resolvers skip what they cannot read.
 func ResolvConf(config *runtimeapi.DNSConfig) ([]byte, error) {
 	if config == nil {
 		return readNodeFile("/etc/resolv.conf", "")
 	}
-	var file bytes.Buffer
-	if err := writeWords(&file, "search", "searches", config.GetSearches()); err != nil {
+	searches, err := dnsValues("searches", config.GetSearches(), isWord)
+	if err != nil {
 		return nil, err
 	}
-	for i, server := range config.GetServers() {
-		if _, err := netip.ParseAddr(server); err != nil || !isWord(server) {
-			return nil, errclass.Invalid.Errorf("dns_config.servers[%d] %q is not an IP address", i, server)
-		}
+	servers, err := dnsValues("servers", config.GetServers(), isAddress)
+	if err != nil {
+		return nil, err
+	}
+	options, err := dnsValues("options", config.GetOptions(), isWord)
+	if err != nil {
+		return nil, err
+	}
+	var file bytes.Buffer
+	if len(searches) > 0 {
+		fmt.Fprintf(&file, "search %s\n", strings.Join(searches, " "))
+	}
+	for _, server := range servers {
 		fmt.Fprintf(&file, "nameserver %s\n", server)
 	}
-	if err := writeWords(&file, "options", "options", config.GetOptions()); err != nil {
-		return nil, err
+	if len(options) > 0 {
+		fmt.Fprintf(&file, "options %s\n", strings.Join(options, " "))
 	}
 	return file.Bytes(), nil
 }
 
-func writeWords(file *bytes.Buffer, keyword, field string, words []string) error {
-	for i, word := range words {
-		if strings.ContainsFunc(word, unicode.IsControl) {
-			return errclass.Invalid.Errorf("dns_config.%s[%d] %q holds a control character", field, i, word)
+// dnsValues refuses a value that would add a line, and warns of one that is not well formed.
+func dnsValues(field string, given []string, wellFormed func(string) bool) ([]string, error) {
+	values := make([]string, len(given))
+	for i, value := range given {
+		// A YAML block scalar ends in a line break, and Kubernetes does not check an option's value.
+		values[i] = strings.TrimRight(value, lineBreaks)
+		if strings.ContainsAny(values[i], lineBreaks) {
+			return nil, errclass.Invalid.Errorf("dns_config.%s[%d] %q holds a line break", field, i, value)
+		}
+		if !wellFormed(values[i]) {
+			logrus.Warnf("dns_config.%s[%d] %q is malformed, and the pod's resolver may ignore it (check the pod's dnsConfig and the node's resolv.conf)", field, i, value)
 		}
 	}
-	if len(words) > 0 {
-		fmt.Fprintf(file, "%s %s\n", keyword, strings.Join(words, " "))
-	}
-	return nil
+	return values, nil
+}
+
+func isAddress(text string) bool {
+	_, err := netip.ParseAddr(text)
+	return err == nil && isWord(text)
 }
 
 func isWord(text string) bool {

@@ -23,6 +23,10 @@ func TestHostsFile(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "# Hosts file managed by criserver (host network).\n"+string(node), string(file))
 
+	file, err = HostsFile("web#1", []string{"10.0.0.2"}, false)
+	require.NoError(t, err)
+	assert.NotContains(t, string(file), "web")
+
 	_, err = HostsFile("web\n10.0.0.9 bank", nil, false)
 	require.ErrorIs(t, err, errclass.Invalid)
 }
@@ -37,9 +41,12 @@ func TestResolvConf(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, string(node), string(file))
 
+	file, err = ResolvConf(&runtimeapi.DNSConfig{Servers: []string{"10.0.0.2#office", "10.0.0.2,", "dns.example"}, Searches: []string{"a\x1a"}, Options: []string{"ndots:2\n", "a\tb"}})
+	require.NoError(t, err)
+	assert.Equal(t, "search a\x1a\nnameserver 10.0.0.2#office\nnameserver 10.0.0.2,\nnameserver dns.example\noptions ndots:2 a\tb\n", string(file))
+
 	const second = "\nnameserver 10.0.0.9"
 	for field, config := range map[string]*runtimeapi.DNSConfig{
-		"servers[0]":    {Servers: []string{"dns.example"}},
 		"servers[1]":    {Servers: []string{"10.0.0.1", "fe80::1%a" + second}},
 		"searches[0]":   {Searches: []string{"a" + second}},
 		"options[0] \"": {Options: []string{"a" + strings.ReplaceAll(second, "\n", "\r")}},

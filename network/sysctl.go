@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -93,6 +94,10 @@ func setSysctl(name, file, value string) error {
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
 		return errclass.Invalid.Errorf("sysctl %q does not exist in a pod on this kernel", name)
+	case errors.Is(err, unix.EINVAL) && value == "":
+		// Kubernetes accepts an empty value, and runc's write of no bytes changes nothing.
+		logrus.Warnf("sysctl %q has an empty value, and is left as it is", name)
+		return nil
 	case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ERANGE), errors.Is(err, unix.EISDIR):
 		return errclass.Invalid.Errorf("the kernel refuses the value %q for sysctl %q", value, name)
 	}

@@ -22,7 +22,7 @@ func (v *podView) askedSysctls() (map[string]string, error) {
 		switch dotted := strings.ReplaceAll(name, "/", "."); {
 		case dotted == "kernel.domainname" && v.paths().UTS == "":
 			// The containers do not share a UTS namespace, and the daemon sets it in each.
-		case dotted == pingGroups && v.paths().User != "":
+		case dotted == pingGroups && v.paths().User != "" && value != "":
 			var first, last uint32
 			if _, err := fmt.Sscan(value, &first, &last); err != nil {
 				return nil, errclass.Invalid.Errorf("sysctl %q takes two group IDs, not %q", name, value)
