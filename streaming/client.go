@@ -18,8 +18,6 @@ const (
 	idleTimeout = 4 * time.Hour
 	// farewellTimeout is how long an ended session may take to tell its client why.
 	farewellTimeout = 2 * time.Second
-	// lingerTimeout is how long a slow client may take to read what the kernel still holds for it.
-	lingerTimeout = 10 * time.Minute
 )
 
 var (
@@ -119,7 +117,8 @@ func (c *clientConn) Close() error {
 	}
 	c.end(errClientGone)
 	err := closeWrite(c.Conn)
-	_ = c.SetReadDeadline(time.Now().Add(lingerTimeout))
+	// The client may be paused, as behind a pager. TCP keep-alive finds one that is gone.
+	_ = c.SetReadDeadline(time.Now().Add(idleTimeout))
 	go func() {
 		_, _ = io.Copy(io.Discard, c.Conn)
 		_ = c.Conn.Close()

@@ -38,7 +38,7 @@ func serveCommand(client *client, request *http.Request, options remotecommand.O
 	case offersSPDYv4(request):
 		open, err = openSPDY(client, request, options)
 	default:
-		remotecommand.ServeExec(client, request, olderProtocol{run, options}, "", "", "", nil, &options, noIdleTimeout, setupTimeout, remotecommand.SupportedStreamingProtocols)
+		remotecommand.ServeExec(client, request, olderProtocol{run, options}, "", "", "", nil, &options, noIdleTimeout, openTimeout, remotecommand.SupportedStreamingProtocols)
 		return
 	}
 	if err != nil {

@@ -3,7 +3,6 @@ package streaming
 import (
 	"context"
 	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -70,7 +69,7 @@ func openSPDY(client *client, request *http.Request, options remotecommand.Optio
 	conn := spdy.NewResponseUpgrader().UpgradeResponse(client, request, func(stream httpstream.Stream, replied <-chan struct{}) error {
 		if wanted[stream.Headers().Get(remotecommand.StreamType)] == nil {
 			// Some clients open streams that their request did not ask for. An unread one would block the rest.
-			go func() { _, _ = io.Copy(io.Discard, stream) }()
+			go discard(stream)
 			return nil
 		}
 		select {
@@ -89,7 +88,7 @@ func openSPDY(client *client, request *http.Request, options remotecommand.Optio
 	}()
 
 	open.conn = conn
-	ctx, cancel := context.WithTimeout(client.ctx, setupTimeout)
+	ctx, cancel := context.WithTimeout(client.ctx, openTimeout)
 	defer cancel()
 	for len(missing) > 0 {
 		select {

@@ -2,14 +2,10 @@ package streaming
 
 import (
 	"bufio"
-	"context"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"slices"
-	"time"
 
 	"golang.org/x/net/websocket"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -19,18 +15,14 @@ import (
 	"k8s.io/streaming/pkg/httpstream/wsstream"
 )
 
-// verdictTimeout is how long a failed write to the pod may take to show after the pod's output has ended. It cannot
-// be long: an older kubectl closes its side only once we have said how the connection went.
-const verdictTimeout = 100 * time.Millisecond
-
-var errAbandoned = errors.New("the client reset the stream")
-
 func servePortForward(runtime Runtime, client *client, request *http.Request, forward *runtimeapi.PortForwardRequest) {
+	tunnelled := wsstream.IsWebSocketRequestWithTunnelingProtocol(request)
+	connections := &forwarder{client: client, runtime: runtime, spdy: tunnelled || !wsstream.IsWebSocketRequest(request)}
 	serve := func(w http.ResponseWriter, request *http.Request) {
-		portforward.ServePortForward(w, request, forwarder{client, runtime}, forward.GetPodSandboxId(), "",
-			&portforward.V4Options{Ports: forward.GetPort()}, noIdleTimeout, setupTimeout, portforward.SupportedProtocols)
+		portforward.ServePortForward(w, request, connections, forward.GetPodSandboxId(), "",
+			&portforward.V4Options{Ports: forward.GetPort()}, noIdleTimeout, openTimeout, portforward.SupportedProtocols)
 	}
-	if !wsstream.IsWebSocketRequestWithTunnelingProtocol(request) {
+	if !tunnelled {
 		serve(client, request)
 		return
 	}
@@ -64,62 +56,4 @@ func (tunnel) WriteHeader(int)                {}
 
 func (t tunnel) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return t.conn, bufio.NewReadWriter(bufio.NewReader(t.conn), bufio.NewWriter(t.conn)), nil
-}
-
-type forwarder struct {
-	client  *client
-	runtime Runtime
-}
-
-// PortForward carries one connection. Either side may finish sending and go on receiving.
-func (f forwarder) PortForward(_ context.Context, podID, _ string, port int32, stream io.ReadWriteCloser) error {
-	// The library's context never ends.
-	ctx := f.client.ctx
-	pod, err := f.runtime.Dial(ctx, podID, port)
-	if err != nil {
-		return err
-	}
-	// The pod's socket closes when both directions are done, which may be after this call returns.
-	carrying, release := context.WithCancel(ctx)
-	context.AfterFunc(carrying, func() { _ = pod.Close() })
-	sent, received := make(chan error, 1), make(chan struct{})
-	defer close(received)
-	go func() {
-		defer release()
-		_, err := io.Copy(pod, stream)
-		_ = closeWrite(pod)
-		sent <- err
-		// Input that nobody reads would block the client's other connections.
-		_, _ = io.Copy(io.Discard, stream)
-		<-received
-	}()
-
-	if _, err = io.Copy(untilReset{stream}, pod); err == nil {
-		_ = stream.Close()
-		select {
-		case err = <-sent:
-		case <-time.After(verdictTimeout):
-		}
-	}
-	if err != nil {
-		release()
-	}
-	switch {
-	case ctx.Err() != nil:
-		return context.Cause(ctx)
-	case errors.Is(err, errAbandoned):
-		// An error would make kubectl drop its other connections too.
-		return nil
-	}
-	return err
-}
-
-// untilReset fails once the client has reset a SPDY stream, which itself would accept writes for ever.
-type untilReset struct{ stream io.Writer }
-
-func (w untilReset) Write(data []byte) (int, error) {
-	if stream, ok := w.stream.(interface{ IsFinished() bool }); ok && stream.IsFinished() {
-		return 0, errAbandoned
-	}
-	return w.stream.Write(data)
 }

@@ -85,16 +85,35 @@ func TestPortForwardHalfClose(t *testing.T) {
 	})
 }
 
-func TestPortForwardReportsABrokenConnection(t *testing.T) {
+func TestPortForwardEndsABrokenConnectionWithoutAnError(t *testing.T) {
 	eachOf(t, currentProtocols, func(t *testing.T, p protocol) {
-		data, fault := openForward(t, p.dialForward(t), listen(t, func(pod *net.TCPConn) {
-			_, _ = pod.Read(make([]byte, 1))
-			_ = pod.SetLinger(0)
-		}))
+		data, fault := openForward(t, p.dialForward(t), listen(t, answerAndReset))
 		_, err := io.WriteString(data, "x")
 		require.NoError(t, err)
-		assert.Contains(t, await(t, fault, "the error"), "connection reset")
+		assert.Equal(t, "answer", readAll(data))
+		assert.Empty(t, await(t, fault, "the end"), "kubectl would end the session")
 	})
+}
+
+func answerAndReset(pod *net.TCPConn) {
+	_, _ = pod.Read(make([]byte, 1))
+	_, _ = io.WriteString(pod, "answer")
+	_ = pod.SetLinger(0)
+}
+
+func TestPortForwardChannelsEndApart(t *testing.T) {
+	broken := listen(t, answerAndReset)
+	echo := listen(t, func(pod *net.TCPConn) { _, _ = io.CopyN(pod, pod, 5) })
+	conn, err := websocket.Dial(strings.Replace(forwardURL(t, int32(broken), int32(echo)), "http", "ws", 1), "v4.channel.k8s.io", "http://localhost")
+	require.NoError(t, err)
+	defer func() { _ = conn.Close() }()
+	require.NoError(t, websocket.Message.Send(conn, []byte("\x00x")))
+	for message := ""; !strings.HasPrefix(message, "\x01") || !strings.Contains(message, "connection reset"); {
+		require.NoError(t, websocket.Message.Receive(conn, &message))
+	}
+	require.NoError(t, websocket.Message.Send(conn, []byte("\x00unread")))
+	require.NoError(t, websocket.Message.Send(conn, []byte("\x02hello")))
+	assert.Equal(t, "\x02hello", readAll(conn))
 }
 
 func TestPortForwardLetsGoOfThePod(t *testing.T) {

@@ -27,8 +27,10 @@ import (
 )
 
 const (
-	// setupTimeout bounds a client's request, and then the opening of its streams.
-	setupTimeout = 30 * time.Second
+	// requestTimeout bounds the request of a client that has shown no token yet.
+	requestTimeout = 30 * time.Second
+	// openTimeout bounds the opening of streams. It outlasts the client's own limit, so the client decides.
+	openTimeout = 5 * time.Minute
 	// noIdleTimeout turns the library's off, which ends a session as if it had succeeded. clientConn has its own.
 	noIdleTimeout = 0
 )
@@ -77,7 +79,7 @@ func Listen(address string) (*Server, error) {
 		return nil, fmt.Errorf("serve streams on --streaming-bind-addr: %w", err)
 	}
 	redirectKlog()
-	s := &Server{listener: listener, host: listener.Addr().String(), http: &http.Server{ReadHeaderTimeout: setupTimeout, IdleTimeout: setupTimeout}}
+	s := &Server{listener: listener, host: listener.Addr().String(), http: &http.Server{ReadHeaderTimeout: requestTimeout, IdleTimeout: requestTimeout}}
 	// kubelet and crictl run on this node, so loopback reaches a wildcard listener.
 	if bound, ok := listener.Addr().(*net.TCPAddr); ok && bound.IP.IsUnspecified() {
 		s.host = fmt.Sprintf("127.0.0.1:%d", bound.Port)

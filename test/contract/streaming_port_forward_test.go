@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -93,5 +94,134 @@ func TestStreamingWithCrictl(t *testing.T) {
 		count, err := io.ReadAll(conn)
 		require.NoError(t, err)
 		assert.Equal(t, "1048576\n", string(count), said.String())
+	})
+}
+
+// streamForward runs crictl, whose client is kubectl's, and returns a function that connects through it to one of the ports.
+func streamForward(t *testing.T, protocol testbed.Protocol, pod *testbed.Pod, ports ...int) func(port int) *net.TCPConn {
+	args := []string{"port-forward", "--transport=" + string(protocol), pod.ID}
+	for _, port := range ports {
+		args = append(args, fmt.Sprint(":", port))
+	}
+	said := new(streamOutput)
+	forward := exec.CommandContext(streamContext(t), "crictl", args...)
+	forward.Stdout, forward.Stderr = said, said
+	require.NoError(t, forward.Start())
+	t.Cleanup(func() { _, _ = forward.Process.Kill(), forward.Wait() })
+	return func(port int) *net.TCPConn {
+		suffix := fmt.Sprintf(" -> %d\n", port)
+		said.wait(t, suffix)
+		before, _, _ := strings.Cut(said.String(), suffix)
+		conn, err := streamDial(t, before[strings.LastIndex(before, " ")+1:])
+		require.NoError(t, err, said.String())
+		require.NoError(t, conn.SetDeadline(time.Now().Add(testbed.Patience)))
+		return conn.(*net.TCPConn)
+	}
+}
+
+// streamServe stands for a server in a pod on the node's network. It closes each connection after handle.
+func streamServe(t *testing.T, handle func(*net.TCPConn)) (port int) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+	go func() {
+		for {
+			conn, err := listener.AcceptTCP()
+			if err != nil {
+				return
+			}
+			go func() {
+				handle(conn)
+				_ = conn.Close()
+			}()
+		}
+	}()
+	return listener.Addr().(*net.TCPAddr).Port
+}
+
+func streamEcho(conn *net.TCPConn) { _, _ = io.Copy(conn, conn) }
+
+func streamRequireEcho(t *testing.T, conn net.Conn) {
+	t.Helper()
+	_, err := io.WriteString(conn, "ping")
+	require.NoError(t, err)
+	_, err = io.ReadFull(conn, make([]byte, len("ping")))
+	require.NoError(t, err)
+}
+
+func TestStreamingOneConnectionsEndTouchesNoOther(t *testing.T) {
+	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
+		const closed = 18199
+		echo := streamServe(t, streamEcho)
+		resetting := streamServe(t, func(conn *net.TCPConn) {
+			_, _ = conn.Read(make([]byte, 1))
+			_, _ = io.WriteString(conn, "answer")
+			_ = conn.SetLinger(0)
+		})
+		dial := streamForward(t, protocol, testbed.Use(t).RunPod(testbed.HostNetwork), echo, resetting, closed)
+		bystander := dial(echo)
+		streamRequireEcho(t, bystander)
+
+		for port, want := range map[int]string{resetting: "answer", closed: ""} {
+			conn := dial(port)
+			_, _ = io.WriteString(conn, "x")
+			answer, _ := io.ReadAll(conn)
+			assert.Equal(t, want, string(answer))
+			streamRequireEcho(t, bystander)
+			streamRequireEcho(t, dial(echo))
+		}
+	})
+}
+
+func TestStreamingAbortedDownloadCloses(t *testing.T) {
+	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
+		const downloads = 5
+		ended, finish := make(chan struct{}, downloads), make(chan struct{})
+		send := func(conn *net.TCPConn, until <-chan struct{}) {
+			for chunk := make([]byte, 16<<10); ; {
+				if _, err := conn.Write(chunk); err != nil {
+					return
+				}
+				select {
+				case <-until:
+					_, _ = io.WriteString(conn, "the end")
+					return
+				case <-time.After(10 * time.Millisecond):
+				}
+			}
+		}
+		endless := streamServe(t, func(conn *net.TCPConn) {
+			send(conn, nil)
+			ended <- struct{}{}
+		})
+		patient := streamServe(t, func(conn *net.TCPConn) {
+			_, _ = io.Copy(io.Discard, conn)
+			send(conn, finish)
+		})
+		dial := streamForward(t, protocol, testbed.Use(t).RunPod(testbed.HostNetwork), endless, patient)
+
+		// This download follows a half-close, and outlasts the aborted ones.
+		halfClosed, whole := dial(patient), make(chan []byte, 1)
+		require.NoError(t, halfClosed.CloseWrite())
+		_, err := halfClosed.Read(make([]byte, 1))
+		require.NoError(t, err)
+		go func() {
+			data, _ := io.ReadAll(halfClosed)
+			whole <- data[max(len(data)-len("the end"), 0):]
+		}()
+
+		for range downloads {
+			conn := dial(endless)
+			_, err := io.CopyN(io.Discard, conn, 64<<10)
+			require.NoError(t, errors.Join(err, conn.Close()))
+		}
+		testbed.Eventually(t, "the aborted downloads to close", func() error {
+			if open := downloads - len(ended); open > 0 {
+				return fmt.Errorf("%d are open", open)
+			}
+			return nil
+		})
+		close(finish)
+		assert.Equal(t, "the end", string(<-whole))
 	})
 }
