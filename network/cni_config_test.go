@@ -101,6 +101,16 @@ func TestReadinessFollowsFilesAndStatus(t *testing.T) {
 	node.waitReady(cni, "no CNI configuration")
 }
 
+func TestAHungStatusDoesNotDelayANewConfiguration(t *testing.T) {
+	t.Parallel()
+	node := newFakeNode(t, "1.1.0")
+	node.write("STATUS.hook", "rm STATUS.hook; "+hang)
+	cni := node.run()
+	node.waitHung("STATUS")
+	node.write("conf/10-fake.conflist", strings.Replace(fakeList("1.1.0"), "pods", "new", 1))
+	node.waitReady(cni, "")
+}
+
 func TestCheck(t *testing.T) {
 	node := newFakeNode(t, "1.1.0")
 	node.options.BinDirs = append(node.options.BinDirs, node.dir+"/later")

@@ -37,10 +37,14 @@ func (d *detachment) fallBack(ctx context.Context, index int, failure error) err
 	successor := successorOf(plugin, present)
 	switch {
 	case successor != nil && !d.mayCure(plugin, successor, present.Name):
-		if d.uninstalled(plugin, failure) {
+		switch {
+		case d.uninstalled(plugin, failure):
 			return fmt.Errorf("%w; if it is gone for good, take it out of the CNI configuration", failure)
+		case d.result != nil || d.stillPatient():
+			return failure
 		}
-		return failure
+		// The ADD failed too. The plugin may object to the pod itself, which no change to the node will cure.
+		return d.passOver(ctx, index, present, failure)
 	case d.asksToWait(failure):
 		return failure
 	case successor == nil:
@@ -78,7 +82,7 @@ func (d *detachment) madeNothing(ctx context.Context, index int, failure error) 
 	return err == nil || add.endedWith(err)
 }
 
-// passOver gives up on a plugin that the node no longer uses, and frees its address by other means.
+// passOver gives up on a plugin, and frees its address by other means.
 // present is nil if the node has no readable configuration.
 func (d *detachment) passOver(ctx context.Context, index int, present *libcni.NetworkConfigList, failure error) error {
 	plugin := d.saved.Plugins[index]
@@ -87,7 +91,7 @@ func (d *detachment) passOver(ctx context.Context, index int, present *libcni.Ne
 	case err != nil:
 		return err
 	case released, index > 0 && plugin.Network.IPAM.Type == "":
-		d.log(failure).Warn("Passing over a CNI plugin that is no longer in use; its own rules for the pod may remain")
+		d.log(failure).Warn("Passing over a CNI plugin whose DEL cannot work; its own rules for the pod may remain")
 		return nil
 	case present == nil:
 		d.leftForGC = true
@@ -102,7 +106,7 @@ func (d *detachment) passOver(ctx context.Context, index int, present *libcni.Ne
 			}
 		}
 	}
-	d.log(failure).Warn("Sent CNI DEL to the present network in place of a plugin that is no longer in use; an address that only it knew stays leased")
+	d.log(failure).Warn("Sent CNI DEL to the present network in place of a plugin whose DEL cannot work; an address that only it knew stays leased")
 	return ctx.Err()
 }
 
@@ -143,11 +147,13 @@ func (d *detachment) uninstalled(plugin *libcni.PluginConfig, failure error) boo
 	return !d.installed(plugin.Network.Type) || (execsIPAM && !d.installed(ipam))
 }
 
-// asksToWait honours CNI's "try again later" for as long as a plugin may hang. One whose daemon is gone would say it for ever.
+// asksToWait honours CNI's "try again later", but not for ever: a plugin whose daemon is gone says it too.
 func (d *detachment) asksToWait(failure error) bool {
-	if !hasCode(failure, types.ErrTryAgainLater) {
-		return false
-	}
+	return hasCode(failure, types.ErrTryAgainLater) && d.stillPatient()
+}
+
+// stillPatient gives a plugin that could be passed over as long to recover as it would have to hang.
+func (d *detachment) stillPatient() bool {
 	if d.history.waitingSince.IsZero() {
 		d.history.waitingSince = time.Now()
 	}

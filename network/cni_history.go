@@ -12,7 +12,7 @@ import (
 // history is what a pod's DEL knows of earlier failures. It is not saved: without it, DEL is only more patient.
 type history struct {
 	failedAdd *failedAdd
-	// waitingSince is when a plugin that could be passed over first said "try again later".
+	// waitingSince is when a plugin that could be passed over was first given time to recover.
 	waitingSince time.Time
 }
 

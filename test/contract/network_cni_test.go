@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -24,6 +25,7 @@ func TestNetworkPlugins(t *testing.T) {
 		"reports every address":                         netReportsEveryAddress,
 		"DEL repeats the ADD":                           netDELRepeatsTheADD,
 		"hung plugin delays no other pod":               netHungPluginDelaysNoOtherPod,
+		"ADD waits for a slow installer":                netADDWaitsForASlowInstaller,
 		"cancelled start loses no address":              netCancelledStartLosesNoAddress,
 		"failed ADD loses no address":                   netFailedADDLosesNoAddress,
 		"lost namespace gets DEL and GC lists the rest": netLostNamespaceGetsDELAndGCListsTheRest,
@@ -158,6 +160,15 @@ func netHungPluginDelaysNoOtherPod(t *testing.T) {
 	release()
 	node.Start()
 	stuck.Stop()
+}
+
+func netADDWaitsForASlowInstaller(t *testing.T) {
+	node := netStart(t, netList("1.0.0", netFake))
+	// The kernel does not run a file that is open for writing.
+	installing, err := os.OpenFile(node.dir+"/second/fake", os.O_WRONLY, 0)
+	require.NoError(t, err)
+	time.AfterFunc(7*time.Second, func() { _ = installing.Close() })
+	assert.Equal(t, "192.0.2.7", node.RunPod().IP())
 }
 
 // assertNoPod waits until nothing is left of the pod whose ADD the plugin recorded.

@@ -121,3 +121,17 @@ func TestNetworkHostPorts(t *testing.T) {
 	assert.NotContains(t, rules(), pod.ID)
 	assert.NotContains(t, rules(), "--dport 1808")
 }
+
+func TestNetworkOddSettingsRunWithAWarning(t *testing.T) {
+	t.Parallel()
+	n := testbed.Use(t)
+	container := n.RunPod(func(config *runtimeapi.PodSandboxConfig) {
+		config.DnsConfig = &runtimeapi.DNSConfig{Servers: []string{"10.0.0.2#office", "10.0.0.2,"}, Searches: []string{"a.test;b"}, Options: []string{"ndots:2\n", "a\tb"}}
+		config.Linux.Sysctls = map[string]string{"net.ipv4.ip_default_ttl": ""}
+	}).Start()
+	assert.Equal(t, "search a.test;b\nnameserver 10.0.0.2#office\nnameserver 10.0.0.2,\noptions ndots:2 a\tb\n", container.Sh("cat /etc/resolv.conf"))
+	assert.Equal(t, "64\n", container.Sh("cat /proc/sys/net/ipv4/ip_default_ttl"))
+	for _, odd := range []string{"10.0.0.2#office", "10.0.0.2,", "ip_default_ttl"} {
+		assert.Regexp(t, "warn.*"+odd, n.Server.Log())
+	}
+}
