@@ -117,8 +117,9 @@ func (d *detachment) releaseAddress(ctx context.Context, plugin *libcni.PluginCo
 		return false, nil
 	}
 	err = d.send(ctx, d.saved.Name, d.saved.CNIVersion, ipam)
-	// host-local needs only the disk, so it can undo what it has done. Others may need a daemon that is gone.
-	if err == nil || ctx.Err() != nil || d.asksToWait(err) || (ipam.Network.Type == "host-local" && d.result != nil) {
+	// host-local needs only the disk, so it should be able to undo what it has done. Others may need a daemon that is gone.
+	mayRecover := hasCode(err, types.ErrTryAgainLater) || (ipam.Network.Type == "host-local" && d.result != nil)
+	if err == nil || ctx.Err() != nil || (mayRecover && d.stillPatient()) {
 		return err == nil, err
 	}
 	d.log(err).Warn("The IPAM plugin fails DEL with the pod's saved configuration")
