@@ -100,7 +100,7 @@ func handlerNames(facts *backend.Facts) string {
 
 // planPod decides everything that the first record must hold for an undo to be complete.
 func (s *Service) planPod(request *runtimeapi.RunPodSandboxRequest, digest string) (*statev1.Pod, error) {
-	config, key := withUsablePorts(request.GetConfig()), state.NewKey()
+	config, key := request.GetConfig(), state.NewKey()
 	security := config.GetLinux().GetSecurityContext()
 	options := security.GetNamespaceOptions()
 	handler, _ := s.link.Facts().Handler(request.GetRuntimeHandler())

@@ -28,6 +28,7 @@ func TestCommandThatCannotRunExitsAsInAShell(t *testing.T) {
 			assert.Contains(t, result.Stderr, program, handler)
 			assert.Empty(t, result.Stdout)
 		}
+		assert.Contains(t, []int{126, 127}, container.Exec("").ExitCode, "Kubernetes accepts a probe whose program is empty")
 		const lookalike = "OCI runtime exec failed: no such file"
 		assert.Equal(t, testbed.Result{Stdout: lookalike + "\n"}, container.Exec("echo", lookalike))
 

@@ -95,11 +95,5 @@ func TestInputOddHostIP(t *testing.T) {
 	rules := n.MustRun("iptables", "--wait", "-t", "nat", "-S")
 	assert.Contains(t, rules, "--dport 18473")
 	assert.NotRegexp(t, `--dport 1847[12]`, rules)
-	assertWarning(t, n, "18471", "localhost", pod.Config.GetMetadata().GetName())
-}
-
-func TestInputOddHostnameOnTheNodesNetwork(t *testing.T) {
-	pod := useInParallel(t).RunPod(testbed.HostNetwork, withPodConfig(&runtimeapi.PodSandboxConfig{Hostname: "own-name"}))
-	assert.Equal(t, "own-name\nown-name\nown-name\n", pod.Start().Sh("hostname; cat /etc/hostname; echo $HOSTNAME"))
-	assert.NotEqual(t, "own-name", trimmedFile(t, "/proc/sys/kernel/hostname"))
+	assertWarning(t, n, "18471", "localhost", pod.ID)
 }

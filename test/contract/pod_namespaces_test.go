@@ -79,17 +79,13 @@ func TestPodInTheNodesNamespaces(t *testing.T) {
 	}
 }
 
-func TestPodOnTheNodesNetworkKeepsItsHostnameOrIsRefused(t *testing.T) {
+func TestPodOnTheNodesNetworkKeepsItsHostname(t *testing.T) {
 	n := useInParallel(t)
 	nodeName, err := os.Hostname()
 	require.NoError(t, err)
 	pod, err := n.TryRunPod(n.PodConfig(testbed.HostNetwork, withPodConfig(&runtimeapi.PodSandboxConfig{Hostname: "own-name"})), "")
-	if err != nil && testbed.IsDocker() {
-		assertRefusal(t, err, codes.Unimplemented, "hostname")
-		return
-	}
 	require.NoError(t, err)
-	assert.Equal(t, "own-name\nown-name\n", pod.RunToExit(testbed.Shell("hostname; cat /etc/hostname")).Stdout)
+	assert.Equal(t, "own-name\nown-name\nown-name\n", pod.RunToExit(testbed.Shell("hostname; cat /etc/hostname; echo $HOSTNAME")).Stdout)
 	assert.Equal(t, nodeName, trimmedFile(t, "/proc/sys/kernel/hostname"))
 }
 
