@@ -98,3 +98,15 @@ func TestStartThatTheDaemonNeverAnswersIsInterrupted(t *testing.T) {
 	held.release()
 	n.requireInterrupted(c, start)
 }
+
+func TestStartThatHangsOnADeadMountIsInterrupted(t *testing.T) {
+	n := use(t)
+	source := t.TempDir()
+	c := n.RunPod().Create(testbed.Mount(source, "/data"))
+	n.deadMount(source)
+	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
+	n.waitStuckOnDeadMount()
+	c.Pod.Stop()
+	assert.Empty(t, leases())
+	n.requireInterrupted(c, start)
+}

@@ -102,7 +102,7 @@ func TestSlowStartOutlastsTheExitOfItsOnlySibling(t *testing.T) {
 	release, start := runtime.holdDuring("create", slow.ID, func() error { return n.startContainer(n.ctx(), slow.ID) })
 	cues.signal("go")
 	time.Sleep(longSpell)
-	assert.True(t, alive(shim))
+	assert.Equal(t, !n.DockerAPIBefore(43), alive(shim), "only before Docker 24 has each container a shim of its own")
 	release()
 	require.NoError(t, start())
 	assert.Zero(t, slow.WaitExit().GetExitCode())
