@@ -116,7 +116,7 @@ func (s *Service) buildContainer(ctx context.Context, c *container, plan *backen
 	if err := s.relabelPodFiles(v, plan.Security.MountLabel); err != nil {
 		return err
 	}
-	plan.Mounts = mounts.Arrange(s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
+	plan.Mounts = mounts.ArrangeIn(plan.Layout, s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
 	if s.plugins != nil {
 		plan.Adjust = s.adjuster(ctx, c)
 	}

@@ -37,6 +37,9 @@ func (s *Service) planContainer(ctx context.Context, v *podView, config *runtime
 		return nil, err
 	}
 	stage("resolving its mounts")
-	plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts(), plan.Security.MountLabel)
+	if plan.Mounts, err = s.resolveMounts(ctx, v, config.GetMounts(), plan.Security.MountLabel); err != nil {
+		return nil, err
+	}
+	plan.Layout, err = s.imageLinks.Lay(ctx, image, s.podMounts(v, security.GetReadonlyRootfs()), plan.Mounts)
 	return plan, err
 }

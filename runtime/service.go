@@ -20,6 +20,7 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/limits"
 	"github.com/criserver/criserver/internal/link"
+	"github.com/criserver/criserver/internal/mounts"
 	"github.com/criserver/criserver/internal/nri"
 	"github.com/criserver/criserver/internal/reserve"
 	"github.com/criserver/criserver/internal/state"
@@ -82,6 +83,7 @@ type Service struct {
 	plugins *nri.Plugins
 	node    node
 
+	imageLinks     *mounts.ImageLinks
 	registry       registry
 	podNames       *reserve.Table
 	containerNames *reserve.Table
@@ -106,6 +108,7 @@ func New(options Options) (*Service, error) {
 		options: options, backend: options.Backend, traits: options.Backend.Traits(), link: options.Link, store: options.Store,
 		limits:         limits.Probe(),
 		users:          account.NewResolver(options.Backend.Accounts),
+		imageLinks:     mounts.NewImageLinks(options.Backend),
 		podNames:       reserve.NewTable(retryPatience),
 		containerNames: reserve.NewTable(retryPatience),
 		resync:         make(chan struct{}, 1),

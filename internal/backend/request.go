@@ -88,6 +88,7 @@ type Container struct {
 	// and include the pod's files. A host path exists, holds no link, and suits its propagation. An
 	// image volume has the image's ID in Image.Image; its sub-path is local, but may not exist.
 	Mounts []*runtimeapi.Mount
+	Layout Layout
 	// PIDMode is where the PID namespace comes from. For POD and TARGET, JoinID and JoinPID name
 	// the running container whose namespace is joined.
 	PIDMode    runtimeapi.NamespaceMode
@@ -96,4 +97,22 @@ type Container struct {
 	StopSignal syscall.Signal
 	// Adjust, if set, edits the finished OCI spec. The core sets it only where Traits.JoinsByPath holds.
 	Adjust func(*specs.Spec) error
+}
+
+// Layout is what the links in a container's image mean for its mounts.
+type Layout struct {
+	// Moved maps a path, as it was asked for, to where it leads. The core has applied it to Container.Mounts.
+	Moved map[string]string
+	// Volumes replace the VOLUMEs in the image's configuration.
+	Volumes []Volume
+}
+
+// Volume is one of an image's VOLUMEs. Unless a mount takes its place, it gets storage of its own,
+// which starts with the image's files and goes with the container.
+type Volume struct {
+	// Declared is the image's spelling, made absolute and clean. Path is where it leads, and two may lead to one place.
+	Declared, Path string
+	// Mount, if set, is the destination of the mount that must show at Path. If that lies above Path,
+	// it is a writable host directory that holds a directory there.
+	Mount string
 }

@@ -50,7 +50,7 @@ func (b *Backend) Create(ctx context.Context, request *backend.Container) (strin
 	if err := making.makeStreams(config.GetStdin(), config.GetTty()); err != nil {
 		return "", err
 	}
-	mounts, err := making.provideMounts(ctx, request.Mounts)
+	mounts, err := making.provideMounts(ctx, request.Mounts, request.Layout.Volumes)
 	if err != nil {
 		return "", err
 	}

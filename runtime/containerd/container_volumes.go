@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
-	"path"
 	"slices"
 	"strconv"
 
@@ -20,12 +18,13 @@ import (
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/ocispec"
 )
 
 // provideMounts gives every mount a host path, and adds those for the image's VOLUMEs.
-func (m *creation) provideMounts(ctx context.Context, requested []*runtimeapi.Mount) ([]*runtimeapi.Mount, error) {
+func (m *creation) provideMounts(ctx context.Context, requested []*runtimeapi.Mount, volumes []backend.Volume) ([]*runtimeapi.Mount, error) {
 	mounts := slices.Clone(requested)
 	for i, volume := range mounts {
 		if volume.GetImage().GetImage() == "" {
@@ -36,7 +35,7 @@ func (m *creation) provideMounts(ctx context.Context, requested []*runtimeapi.Mo
 			return nil, err
 		}
 	}
-	declared, err := m.declaredVolumes(ctx, mounts)
+	declared, err := m.declaredVolumes(ctx, volumes)
 	if err != nil {
 		return nil, err
 	}
@@ -105,20 +104,16 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 	return bound, nil
 }
 
-// declaredVolumes makes a directory, with the image's files, for each VOLUME that nothing is mounted on.
-func (m *creation) declaredVolumes(ctx context.Context, mounts []*runtimeapi.Mount) ([]*runtimeapi.Mount, error) {
-	taken := map[string]bool{"/": true}
-	for _, volume := range mounts {
-		taken[path.Clean(volume.GetContainerPath())] = true
-	}
+// declaredVolumes makes a directory, with the image's files, for each VOLUME that no mount replaces.
+func (m *creation) declaredVolumes(ctx context.Context, declared []backend.Volume) ([]*runtimeapi.Mount, error) {
+	spellings := map[string]string{}
 	var volumes []*runtimeapi.Mount
-	for _, declared := range slices.Sorted(maps.Keys(m.image.config.Volumes)) {
-		destination := path.Join("/", declared)
-		if taken[destination] {
+	for _, wanted := range declared {
+		if wanted.Mount != "" || spellings[wanted.Path] != "" {
 			continue
 		}
-		taken[destination] = true
-		volume := &runtimeapi.Mount{ContainerPath: destination, HostPath: m.path(volumesDir, strconv.Itoa(len(volumes))), SelinuxRelabel: true}
+		spellings[wanted.Path] = wanted.Declared
+		volume := &runtimeapi.Mount{ContainerPath: wanted.Path, HostPath: m.path(volumesDir, strconv.Itoa(len(volumes))), SelinuxRelabel: true}
 		if pod := m.request.Pod; pod.Namespaces.User != "" {
 			mappings := pod.Config.GetLinux().GetSecurityContext().GetNamespaceOptions().GetUsernsOptions()
 			volume.UidMappings, volume.GidMappings = mappings.GetUids(), mappings.GetGids()
@@ -130,7 +125,7 @@ func (m *creation) declaredVolumes(ctx context.Context, mounts []*runtimeapi.Mou
 	}
 	return volumes, m.backend.readImage(ctx, m.daemon, m.handler.Snapshotter, m.image, func(root string) error {
 		for _, volume := range volumes {
-			if err := fillVolume(volume.GetHostPath(), root, volume.GetContainerPath()); err != nil {
+			if err := fillVolume(volume.GetHostPath(), root, spellings[volume.GetContainerPath()]); err != nil {
 				return fmt.Errorf("copy the image's volume %s: %w", volume.GetContainerPath(), err)
 			}
 		}

@@ -53,6 +53,9 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 			return "", err
 		}
 	}
+	if mounts, err = spellMounts(request.HostConfig, mounts, c.Layout.Volumes, stage); err != nil {
+		return "", err
+	}
 	if err := b.addMounts(ctx, d, request, &c.Process, mounts, stage); err != nil {
 		return "", err
 	}

@@ -1,0 +1,63 @@
+package docker
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"io/fs"
+	"path"
+
+	"github.com/docker/docker/api/types/container"
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+)
+
+var _ backend.LinkReader = (*Backend)(nil)
+
+// ReadLinks implements backend.LinkReader.
+func (b *Backend) ReadLinks(ctx context.Context, image *backend.Image, read func(backend.Readlink) error) error {
+	d, err := b.daemon()
+	if err != nil {
+		return err
+	}
+	return b.withScratch(ctx, d, image.ID, func(id string) error {
+		return read(func(name string) (backend.Entry, error) { return d.readEntry(ctx, id, name) })
+	})
+}
+
+func (d *daemon) readEntry(ctx context.Context, id, name string) (backend.Entry, error) {
+	if len(path.Base(name)) > unix.NAME_MAX {
+		return backend.Entry{}, nil
+	}
+	info, err := ask(d, "container_stat", func() (container.PathStat, error) { return d.api.ContainerStatPath(ctx, id, name) })
+	if err == nil && info.Mode&fs.ModeSymlink == 0 {
+		return backend.Entry{Dir: info.Mode.IsDir()}, nil
+	}
+	// A stat has only the end of a chain of links, and a mount may cover one on the way. An archive
+	// has the link's own text. Its failure also has a message, which tells a missing file from a
+	// missing container: the answer is cached.
+	var entry backend.Entry
+	err = tell(d, "container_archive", func() error {
+		archive, _, err := d.api.CopyFromContainer(ctx, id, name)
+		if err != nil {
+			return err
+		}
+		defer archive.Close()
+		header, err := tar.NewReader(archive).Next()
+		if err == nil && header.Typeflag == tar.TypeSymlink {
+			entry.Link = header.Linkname
+		}
+		entry.Dir = err == nil && header.Typeflag == tar.TypeDir
+		return err
+	})
+	switch {
+	case errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+id):
+		return backend.Entry{}, nil
+	case says(err, "too many links"):
+		// Docker describes no link that is part of a loop. One that leads to itself has the same effect.
+		return backend.Entry{Link: name}, nil
+	}
+	return entry, err
+}
