@@ -61,6 +61,8 @@ func (f *fakeStore) RemoveImage(_ context.Context, id string) error {
 	return nil
 }
 
+func (*fakeStore) OtherUsers(context.Context, *backend.Image) ([]string, error) { return nil, nil }
+
 func newService(t *testing.T, store *fakeStore) *Service {
 	connection := link.New(backend.Traits{Name: "docker"})
 	connection.SetFacts(&backend.Facts{Handlers: []backend.Handler{{}, {Name: "crun"}}})

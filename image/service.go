@@ -201,13 +201,25 @@ func (s *Service) RemoveImage(ctx context.Context, request *runtimeapi.RemoveIma
 		return nil, err
 	}
 	if image != nil {
-		err := s.options.Link.Guard(ctx, func(ctx context.Context) error { return s.options.Store.RemoveImage(ctx, image.ID) })
+		err := s.options.Link.Guard(ctx, func(ctx context.Context) error { return s.remove(ctx, image) })
 		if errclass.NotFound.Ignore(err) != nil {
 			return nil, err
 		}
 		s.usage.set(image.ID, 0)
 	}
 	return &runtimeapi.RemoveImageResponse{}, nil
+}
+
+// remove spares an image that others need. kubelet's collector sees only pods' containers, so it takes such an image for unused.
+func (s *Service) remove(ctx context.Context, image *backend.Image) error {
+	users, err := s.options.Store.OtherUsers(ctx, image)
+	if err != nil {
+		return err
+	}
+	if len(users) > 0 {
+		return errclass.WrongState.Errorf("image %s is used by container %s, which criserver did not make (remove that container first)", image.ID, slices.Min(users))
+	}
+	return s.options.Store.RemoveImage(ctx, image.ID)
 }
 
 func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
@@ -217,7 +229,7 @@ func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
 		RepoDigests: image.RepoDigests,
 		Size:        image.Size,
 		Spec:        &runtimeapi.ImageSpec{Image: image.ID},
-		Pinned:      s.isPause(image),
+		Pinned:      image.Pinned || s.isPause(image),
 	}
 	user, _, _ := strings.Cut(image.Config.User, ":")
 	if uid, err := strconv.ParseInt(user, 10, 64); err == nil {

@@ -9,7 +9,7 @@ import (
 // ImageStore keeps images in a daemon. A name is an image ID (sha256:…), a unique prefix of its hex
 // digits, or a fully qualified reference with a tag or a digest. Images that other tools add are seen at once.
 type ImageStore interface {
-	// Pull fetches and unpacks an image.
+	// Pull fetches and unpacks an image. A name that was pinned stays so.
 	Pull(ctx context.Context, pull Pull) (*Image, error)
 	// Image finds an image, or returns NotFound.
 	Image(ctx context.Context, name string) (*Image, error)
@@ -17,7 +17,16 @@ type ImageStore interface {
 	Images(ctx context.Context) ([]*Image, error)
 	// RemoveImage removes an image with all its names, and is idempotent. Containers that use it keep running.
 	RemoveImage(ctx context.Context, id string) error
+	// OtherUsers names the containers, running or not, that use an image and that this server did not make.
+	OtherUsers(ctx context.Context, image *Image) ([]string, error)
 }
+
+// An image is pinned if one of its records in containerd has this label, as for containerd's CRI plugin.
+// A label in the image's configuration does not count: any pod could then fill the disk for good.
+const (
+	LabelPinned = "io.cri-containerd.pinned"
+	Pinned      = "pinned"
+)
 
 // Image is an image in a daemon.
 type Image struct {
@@ -29,6 +38,8 @@ type Image struct {
 	// Size is above zero.
 	Size   uint64
 	Config ocispec.ImageConfig
+	// Pinned reports whether a record has LabelPinned.
+	Pinned bool
 }
 
 // Pull is one download.

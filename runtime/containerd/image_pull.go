@@ -2,7 +2,9 @@ package containerd
 
 import (
 	"context"
+	"maps"
 	"net/http"
+	"strings"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
@@ -35,9 +37,17 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	}
 	var pulled *manifest
 	err = b.withLease(ctx, daemon, func(ctx context.Context) error {
+		// A pull replaces the record whole, labels and all (createNewImage in containerd's client/pull.go).
+		earlier, err := daemon.ImageService().Get(ctx, name.String())
+		if err != nil && daemonCode(err) != codes.NotFound {
+			return err
+		}
+		// containerd's own labels describe the content that the name led to.
+		maps.DeleteFunc(earlier.Labels, func(label, _ string) bool { return strings.HasPrefix(label, "containerd.io/") })
 		resolver := docker.NewResolver(docker.ResolverOptions{Hosts: b.registryHosts(ctx, reference.Domain(name), pull.Credentials)})
 		image, err := daemon.Pull(ctx, name.String(),
 			client.WithResolver(watchResolver(resolver, pull.Progress)),
+			client.WithPullLabels(earlier.Labels),
 			client.WithMaxConcurrentDownloads(parallelDownloads),
 			client.WithPullUnpack, client.WithPullSnapshotter(handler.Snapshotter))
 		if err != nil {

@@ -266,7 +266,9 @@ func parseName(name string) reference.Named {
 
 func (s *storedImage) describe() *backend.Image {
 	var tags, digests []string
+	var pinned bool
 	for _, record := range s.records {
+		pinned = pinned || record.Labels[backend.LabelPinned] == backend.Pinned
 		switch name := parseName(record.Name).(type) {
 		case reference.Canonical:
 			digests = append(digests, name.String())
@@ -276,5 +278,5 @@ func (s *storedImage) describe() *backend.Image {
 	}
 	slices.Sort(tags)
 	slices.Sort(digests)
-	return &backend.Image{ID: s.id, RepoTags: slices.Compact(tags), RepoDigests: slices.Compact(digests), Size: s.size, Config: s.config}
+	return &backend.Image{ID: s.id, RepoTags: slices.Compact(tags), RepoDigests: slices.Compact(digests), Size: s.size, Config: s.config, Pinned: pinned}
 }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/docker/docker/api/types"
@@ -44,6 +45,8 @@ type daemon struct {
 
 	lookups  imageLookups
 	removals singleflight.Group
+	// hasPins reports whether any image was pinned at the last look.
+	hasPins atomic.Bool
 	// warned holds the daemon's warnings that are in our log: it repeats them for every container.
 	warned sync.Map
 }

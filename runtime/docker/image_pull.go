@@ -34,6 +34,11 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if progress == nil {
 		progress = func(bool) {}
 	}
+	progress(false)
+	pinned, err := d.readPins(ctx)
+	if err != nil {
+		return nil, err
+	}
 	progress(true)
 	err = tell(d, "image_pull", func() error {
 		messages, err := d.api.ImagePull(ctx, named.String(), image.PullOptions{RegistryAuth: auth})
@@ -43,6 +48,10 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		defer messages.Close()
 		return followPull(messages, progress)
 	})
+	progress(false)
+	if pinned[named.String()] != "" {
+		err = errors.Join(err, d.pinAgain(ctx, named.String()))
+	}
 	if says(err, "NAME_UNKNOWN") || says(err, "MANIFEST_UNKNOWN") || says(err, "manifest unknown") {
 		// The classic store passes some of a registry's answers on as its own failure.
 		return nil, errclass.NotFound.Wrap(err)
@@ -50,7 +59,6 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, err
 	}
-	progress(false)
 	return b.Image(ctx, named.String())
 }
 

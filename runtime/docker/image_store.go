@@ -26,12 +26,20 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 	}
 	found := d.recallImage(ctx, name)
 	if found == nil {
-		found, err = b.inspectImage(ctx, d, name)
+		if found, err = b.inspectImage(ctx, d, name); err != nil {
+			return nil, err
+		}
 	}
-	if err == nil && b.images.hides(found) {
+	if b.images.hides(found) {
 		return nil, errclass.NotFound.Errorf("image %s was removed", name)
 	}
-	return found, err
+	pinned, err := d.readPins(ctx)
+	if err != nil {
+		return nil, err
+	}
+	current := *found
+	current.Pinned = pinned.holds(found.ID)
+	return &current, nil
 }
 
 func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*backend.Image, error) {
@@ -71,6 +79,10 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 	if err != nil {
 		return nil, err
 	}
+	pinned, err := d.readPins(ctx)
+	if err != nil {
+		return nil, err
+	}
 	var images []*backend.Image
 	listed := map[string]bool{}
 	for _, summary := range summaries {
@@ -87,6 +99,7 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 			}
 		}
 		current := *inspected
+		current.Pinned = pinned.holds(summary.ID)
 		current.RepoTags, current.RepoDigests = qualifyNames(summary.RepoTags, summary.RepoDigests, d.impliedDigests(&summary))
 		if !b.images.hides(&current) {
 			images = append(images, &current)

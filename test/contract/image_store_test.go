@@ -27,6 +27,7 @@ var imageCases = map[string]func(*testing.T){
 	"a tag that moves":       imageTagThatMoves,
 	"added by another tool":  imageAddedByAnotherTool,
 	"removed while in use":   imageRemovedWhileInUse,
+	"used by a stranger":     imageUsedOutsideKubernetes,
 	"bad requests":           imageBadRequests,
 	"every form of login":    imageEveryFormOfLogin,
 	"pause behind a login":   imagePauseBehindALogin,

@@ -1,0 +1,32 @@
+package containerd
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/criserver/criserver/internal/backend"
+)
+
+// OtherUsers implements backend.ImageStore. Images belong to one namespace, so only its containers count.
+func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]string, error) {
+	daemon, err := b.daemon()
+	if err != nil {
+		return nil, err
+	}
+	others, err := daemon.ContainerService().List(b.scope(ctx), fmt.Sprintf("labels.%q!=%q", backend.LabelOwner, b.options.Owner))
+	if err != nil || len(others) == 0 {
+		return nil, failure("list containers", err)
+	}
+	stored, err := b.storedImages(ctx, daemon)
+	if err != nil {
+		return nil, err
+	}
+	var users []string
+	for _, other := range others {
+		// A container has only the name of its image.
+		if found, err := findImage(stored, other.Image); err == nil && found.id == image.ID {
+			users = append(users, other.ID)
+		}
+	}
+	return users, nil
+}
