@@ -35,6 +35,9 @@ type Image struct {
 	// RepoTags and RepoDigests are fully qualified, sorted and free of repeats.
 	RepoTags    []string
 	RepoDigests []string
+	// TagDigests has, for each tag of which it is known, the entry of RepoDigests that it stands for.
+	// An image that was imported may lack that entry.
+	TagDigests map[string]string
 	// Size is above zero.
 	Size   uint64
 	Config ocispec.ImageConfig

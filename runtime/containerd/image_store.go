@@ -267,6 +267,7 @@ func parseName(name string) reference.Named {
 func (s *storedImage) describe() *backend.Image {
 	var tags, digests []string
 	var pinned bool
+	tagDigests := map[string]string{}
 	for _, record := range s.records {
 		pinned = pinned || record.Labels[backend.LabelPinned] == backend.Pinned
 		switch name := parseName(record.Name).(type) {
@@ -274,9 +275,13 @@ func (s *storedImage) describe() *backend.Image {
 			digests = append(digests, name.String())
 		case reference.NamedTagged:
 			tags = append(tags, name.String())
+			tagDigests[name.String()] = name.Name() + "@" + record.Target.Digest.String()
 		}
 	}
 	slices.Sort(tags)
 	slices.Sort(digests)
-	return &backend.Image{ID: s.id, RepoTags: slices.Compact(tags), RepoDigests: slices.Compact(digests), Size: s.size, Config: s.config, Pinned: pinned}
+	return &backend.Image{
+		ID: s.id, RepoTags: slices.Compact(tags), RepoDigests: slices.Compact(digests), TagDigests: tagDigests,
+		Size: s.size, Config: s.config, Pinned: pinned,
+	}
 }

@@ -18,6 +18,9 @@ type imageCache struct {
 type imageEntry struct {
 	// inspected is good for its size and configuration. Its names may be stale.
 	inspected *backend.Image
+	// tagDigests has what our pulls of tags led to. The classic store gives several manifests one ID,
+	// and does not keep which of them a tag stood for. The map is replaced, never changed.
+	tagDigests map[string]string
 	// root is who Docker runs as when no user is named.
 	root *user.ExecUser
 	// removed marks an image that lost its names, but that Docker keeps for a running container.
@@ -39,6 +42,15 @@ func (c *imageCache) edit(id string, change func(*imageEntry)) {
 		c.byID = map[string]imageEntry{}
 	}
 	c.byID[id] = entry
+}
+
+func (c *imageCache) pulled(id, tag, digested string) {
+	c.edit(id, func(entry *imageEntry) {
+		known := map[string]string{}
+		maps.Copy(known, entry.tagDigests)
+		known[tag] = digested
+		entry.tagDigests = known
+	})
 }
 
 func (c *imageCache) forget(gone func(id string) bool) {

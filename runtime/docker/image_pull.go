@@ -40,10 +40,10 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		return nil, err
 	}
 	progress(true)
-	err = tell(d, "image_pull", func() error {
+	digest, err := ask(d, "image_pull", func() (string, error) {
 		messages, err := d.api.ImagePull(ctx, named.String(), image.PullOptions{RegistryAuth: auth})
 		if err != nil {
-			return err
+			return "", err
 		}
 		defer messages.Close()
 		return followPull(messages, progress)
@@ -59,7 +59,11 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, err
 	}
-	return b.Image(ctx, named.String())
+	pulled, err := b.Image(ctx, named.String())
+	if _, tagged := named.(reference.Tagged); err == nil && tagged && digest != "" {
+		b.images.pulled(pulled.ID, named.String(), named.Name()+"@"+digest)
+	}
+	return pulled, err
 }
 
 func encodeCredentials(host string, credentials backend.Credentials) (string, error) {
@@ -86,9 +90,9 @@ func (s pullStep) waitsOnRegistry() bool {
 	return s.status == "Pulling fs layer" || s.status == "Downloading" || strings.HasPrefix(s.status, "Retrying")
 }
 
-// followPull reads Docker's progress messages to their end. With the containerd image store, Docker
-// repeats a stalled layer's message ten times a second, so only a change counts as progress.
-func followPull(messages io.Reader, progress func(waiting bool)) error {
+// followPull reads Docker's progress messages to their end, and returns the digest that they name. With the containerd
+// image store, Docker repeats a stalled layer's message ten times a second, so only a change counts as progress.
+func followPull(messages io.Reader, progress func(waiting bool)) (digest string, _ error) {
 	layers := map[string]pullStep{}
 	decoder := json.NewDecoder(messages)
 	for {
@@ -99,13 +103,16 @@ func followPull(messages io.Reader, progress func(waiting bool)) error {
 		}
 		switch err := decoder.Decode(&message); {
 		case errors.Is(err, io.EOF):
-			return nil
+			return digest, nil
 		case err != nil:
-			return fmt.Errorf("read the pull's progress: %w", err)
+			return "", fmt.Errorf("read the pull's progress: %w", err)
 		case message.ErrorDetail.Message != "":
-			return errors.New(message.ErrorDetail.Message)
+			return "", errors.New(message.ErrorDetail.Message)
 		case message.Error != "":
-			return errors.New(message.Error)
+			return "", errors.New(message.Error)
+		}
+		if named, found := strings.CutPrefix(message.Status, "Digest: "); found {
+			digest = named
 		}
 		if message.ID != "" && !strings.HasPrefix(message.Status, "Pulling from") {
 			step := pullStep{message.Status, message.ProgressDetail.Current}

@@ -38,7 +38,7 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 		return nil, err
 	}
 	current := *found
-	current.Pinned = pinned.holds(found.ID)
+	current.Pinned, current.TagDigests = pinned.holds(found.ID), b.images.get(found.ID).tagDigests
 	return &current, nil
 }
 

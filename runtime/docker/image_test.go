@@ -37,7 +37,7 @@ func TestImageHasASizeInEveryDaemonsWords(t *testing.T) {
 
 func TestOnlyAChangeIsProgress(t *testing.T) {
 	var waiting []bool
-	err := followPull(strings.NewReader(`
+	_, err := followPull(strings.NewReader(`
 		{"status":"Pulling from library/a","id":"latest"}
 		{"status":"Pulling fs layer","id":"1"}
 		{"status":"Waiting","id":"1"}
@@ -57,6 +57,7 @@ func TestPullFailsWithItsStream(t *testing.T) {
 		`{"error":"denied"}`:                   "denied",
 		`{"status":"Downl`:                     "unexpected EOF",
 	} {
-		assert.ErrorContains(t, followPull(strings.NewReader(stream), func(bool) {}), want)
+		_, err := followPull(strings.NewReader(stream), func(bool) {})
+		assert.ErrorContains(t, err, want)
 	}
 }

@@ -24,6 +24,7 @@ import (
 var imageCases = map[string]func(*testing.T){
 	"one ID everywhere":      imageOneIDEverywhere,
 	"by digest":              imageByDigest,
+	"several digests":        imageWithSeveralDigests,
 	"a tag that moves":       imageTagThatMoves,
 	"added by another tool":  imageAddedByAnotherTool,
 	"removed while in use":   imageRemovedWhileInUse,

@@ -92,6 +92,18 @@ func (r *Registry) Tag(image PushedImage, repositoryAndTag string) string {
 	return RegistryHost + "/" + repositoryAndTag
 }
 
+// Variant pushes the image under another manifest, so with another digest and the same configuration.
+func (r *Registry) Variant(image PushedImage, repositoryAndTag string) PushedImage {
+	r.t.Helper()
+	variant, isImage := mutate.Annotations(image.Image, map[string]string{"testbed.variant": repositoryAndTag}).(v1.Image)
+	require.True(r.t, isImage)
+	digest, err := variant.Digest()
+	require.NoError(r.t, err)
+	image.Image, image.Digest = variant, digest.String()
+	image.Ref = r.Tag(image, repositoryAndTag)
+	return image
+}
+
 func (r *registryServer) push(image v1.Image, repositoryAndTag string) error {
 	ref, err := name.ParseReference(RegistryHost + "/" + repositoryAndTag)
 	if err != nil {
