@@ -25,7 +25,9 @@ func (b *Backend) addMounts(ctx context.Context, d *daemon, request *container.C
 		case len(m.GetUidMappings())+len(m.GetGidMappings()) > 0:
 			err = unsupported("uidMappings and gidMappings", "Docker has no ID-mapped mounts")
 		case m.GetImage().GetImage() != "":
-			translated, err = b.imageMount(ctx, d, m)
+			if translated, err = b.imageMount(ctx, d, m); err == nil {
+				translated.Source, err = d.imageSource(translated, request.HostConfig.Mounts)
+			}
 		default:
 			translated, err = d.hostMount(p, m, stage)
 		}

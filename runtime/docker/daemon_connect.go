@@ -27,6 +27,8 @@ const (
 	apiRecursiveReadOnly   = "1.44"
 	apiCompleteImageEvents = "1.48"
 	apiImageMounts         = "1.48"
+	// apiDocker29 is that of Docker 29.0 and 29.1.
+	apiDocker29 = "1.52"
 )
 
 // daemon is one connection, and what was learnt when it was made. Those facts never change.
@@ -37,7 +39,9 @@ type daemon struct {
 	info      system.Info
 	// version is the API version in use.
 	version string
-	facts   *backend.Facts
+	// newestVersion is the newest that the daemon offers.
+	newestVersion string
+	facts         *backend.Facts
 	// underlay is nil unless Docker's containerd was found. It outlives this connection.
 	underlay *underlay
 	// creates is empty unless the layers are in that containerd, where we can free them.
@@ -100,7 +104,7 @@ func (d *daemon) handshake(ctx context.Context) error {
 		return errclass.Unavailable.Errorf("the daemon offers API version %q, and %s (Docker 20.10) is the oldest that works", ping.APIVersion, apiOldest)
 	}
 	d.api.NegotiateAPIVersionPing(ping)
-	d.version = d.api.ClientVersion()
+	d.version, d.newestVersion = d.api.ClientVersion(), ping.APIVersion
 	if d.info, err = ask(d, "info", func() (system.Info, error) { return d.api.Info(ctx) }); err != nil {
 		return errclass.Unavailable.Wrap(fmt.Errorf("describe the daemon with API version %s: %w", d.version, err))
 	}

@@ -51,6 +51,7 @@ func (d *daemon) describe(imageDir string) *backend.Facts {
 	lacks(!standard.RecursiveReadOnly, "Recursive read-only mounts need Docker 25, runc 1.1 and Linux 5.12.")
 	lacks(len(d.info.CDISpecDirs) == 0, "CDI devices that have hooks need Docker 28.2, or Docker 25 with its cdi feature on.")
 	lacks(!d.has(apiImageMounts), "Image volumes need Docker 28.")
+	lacks(d.spellsOutLayerNames(), "Image volumes at paths of more than about 40 bytes need Docker 29.1.4.")
 	lacks(selinux.GetEnabled() && d.securityOption("selinux") == "", "SELinux confines containers only with selinux-enabled in daemon.json.")
 	lacks(!d.info.LiveRestoreEnabled, "Pods outlive a restart of Docker only with live-restore in daemon.json.")
 	return facts

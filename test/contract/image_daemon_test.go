@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -96,6 +97,13 @@ var imageVersionedPath = regexp.MustCompile(`^/v1\.(\d+)`)
 
 // imageServeDaemon makes the node's daemon appear at socket. Docker appears to speak only API 1.oldest to 1.newest.
 func imageServeDaemon(t *testing.T, socket string, oldest, newest int) (stop func()) {
+	return imageServeRelease(t, socket, oldest, newest, "")
+}
+
+var imageServerVersion = regexp.MustCompile(`"ServerVersion":"[^"]*"`)
+
+// imageServeRelease is imageServeDaemon for a Docker that also gives another version as its own.
+func imageServeRelease(t *testing.T, socket string, oldest, newest int, release string) (stop func()) {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", socket)
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
@@ -114,7 +122,14 @@ func imageServeDaemon(t *testing.T, socket string, oldest, newest int) (stop fun
 		}},
 		ModifyResponse: func(response *http.Response) error {
 			response.Header.Set("Api-Version", fmt.Sprint("1.", newest))
-			return nil
+			if release == "" || response.Request.URL.Path != "/info" {
+				return nil
+			}
+			defer response.Body.Close()
+			info, err := io.ReadAll(response.Body)
+			response.Header.Del("Content-Length")
+			response.Body = io.NopCloser(bytes.NewReader(imageServerVersion.ReplaceAll(info, fmt.Appendf(nil, `"ServerVersion":%q`, release))))
+			return err
 		},
 		FlushInterval: -1,
 	}

@@ -29,6 +29,7 @@ var imageCases = map[string]func(*testing.T){
 	"added by another tool":  imageAddedByAnotherTool,
 	"removed while in use":   imageRemovedWhileInUse,
 	"used by a stranger":     imageUsedOutsideKubernetes,
+	"volumes on old Dockers": imageVolumesOnOlderDockers,
 	"bad requests":           imageBadRequests,
 	"every form of login":    imageEveryFormOfLogin,
 	"pause behind a login":   imagePauseBehindALogin,
