@@ -31,6 +31,8 @@ type fakeStore struct {
 	pull   func(context.Context, backend.Pull) error
 	// frozen makes lists hang.
 	frozen bool
+	// holdUp, if set, answers HeldUpPulls.
+	holdUp func() bool
 }
 
 func (f *fakeStore) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
@@ -59,6 +61,10 @@ func (f *fakeStore) Images(ctx context.Context) ([]*backend.Image, error) {
 func (f *fakeStore) RemoveImage(_ context.Context, id string) error {
 	f.images = slices.DeleteFunc(f.images, func(image *backend.Image) bool { return image.ID == id })
 	return nil
+}
+
+func (f *fakeStore) HeldUpPulls(context.Context, time.Time) (bool, error) {
+	return f.holdUp != nil && f.holdUp(), nil
 }
 
 func (*fakeStore) OtherUsers(context.Context, *backend.Image) ([]string, error) { return nil, nil }

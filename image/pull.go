@@ -95,17 +95,13 @@ func (s *Service) download(ctx context.Context, key pullKey) (image *backend.Ima
 	defer cancel(nil)
 	progress := func(bool) {}
 	if limit := s.options.StallTimeout; limit > 0 {
-		stall := time.AfterFunc(limit, func() {
-			cancel(errclass.Timeout.Errorf("the download stalled: the registry sent nothing for %s (--image-pull-progress-deadline)", limit))
-		})
-		defer stall.Stop()
-		progress = func(waiting bool) {
-			if waiting {
-				stall.Reset(limit)
-			} else {
-				stall.Stop()
+		silence := &silence{since: time.Now()}
+		progress = silence.end
+		go func() {
+			if s.awaitStall(ctx, silence, limit) {
+				cancel(errclass.Timeout.Errorf("the download stalled: the registry sent nothing for %s (--image-pull-progress-deadline)", limit))
 			}
-		}
+		}()
 	}
 	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
 		image, err = s.options.Store.Pull(ctx, backend.Pull{Reference: key.reference, Credentials: key.credentials, Handler: key.handler, Progress: progress})

@@ -183,3 +183,25 @@ func TestOnlySilenceFromTheRegistryIsAStall(t *testing.T) {
 		})
 	}
 }
+
+func TestTheDaemonsDelaysAreNoStall(t *testing.T) {
+	const delay = 10 * stallLimit
+	for name, holdUp := range map[string]func(until time.Time) bool{
+		"frozen": func(until time.Time) bool { time.Sleep(time.Until(until)); return false },
+		"queued": func(until time.Time) bool { return time.Now().Before(until) },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			began := time.Now()
+			err := pullWith(t.Context(), newService(t, &fakeStore{
+				holdUp: func() bool { return holdUp(began.Add(delay)) },
+				pull: func(ctx context.Context, pull backend.Pull) error {
+					pull.Progress(true)
+					<-ctx.Done()
+					return ctx.Err()
+				},
+			}), "web", nil)
+			require.ErrorIs(t, err, errclass.Timeout, name)
+			assert.InDelta(t, (delay + stallLimit).Seconds(), time.Since(began).Seconds(), 2, name)
+		})
+	}
+}

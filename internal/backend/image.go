@@ -2,6 +2,7 @@ package backend
 
 import (
 	"context"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
@@ -11,6 +12,9 @@ import (
 type ImageStore interface {
 	// Pull fetches and unpacks an image. A name that was pinned stays so.
 	Pull(ctx context.Context, pull Pull) (*Image, error)
+	// HeldUpPulls reports whether the daemon may have made a pull wait its turn since then, which its
+	// Progress could not tell. Where a daemon does the download, this waits while that is frozen.
+	HeldUpPulls(ctx context.Context, since time.Time) (bool, error)
 	// Image finds an image, or returns NotFound.
 	Image(ctx context.Context, name string) (*Image, error)
 	// Images lists every image once.

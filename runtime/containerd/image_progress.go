@@ -4,11 +4,16 @@ import (
 	"context"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/transfer"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
 )
+
+// HeldUpPulls implements backend.ImageStore. The download runs in this process, where only a wait
+// for the registry is reported as one, so the daemon has no need to answer.
+func (*Backend) HeldUpPulls(context.Context, time.Time) (bool, error) { return false, nil }
 
 // A watchedResolver reports each step of a pull, and whether any is waiting for the registry.
 type watchedResolver struct {

@@ -35,6 +35,7 @@ var imageCases = map[string]func(*testing.T){
 	"pause behind a login":   imagePauseBehindALogin,
 	"shared and cancelled":   imageSharedAndCancelled,
 	"slow and stalled pulls": imageSlowAndStalled,
+	"a frozen server":        imagePullOutlastsAFrozenServer,
 }
 
 // imageStores lists the daemon's configurations. Only the latest Docker has two stores.
