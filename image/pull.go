@@ -36,13 +36,17 @@ func (s *Service) PullImage(ctx context.Context, request *runtimeapi.PullImageRe
 		note = fmt.Sprintf(" (the login was not sent, because auth.server_address names %q)", server)
 	}
 
-	var image *backend.Image
-	if key.reference == s.pause.reference && key.credentials == (backend.Credentials{}) {
-		// kubeadm pulls the pause image this way, ahead of the first pod.
-		image, err = s.pullPause(ctx, key.handler)
-	} else if image, err = s.pull(ctx, key); err != nil {
-		err = fmt.Errorf("pull %s: %w%s", key.reference, err, note)
-	}
+	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) {
+		if key.reference == s.pause.reference && key.credentials == (backend.Credentials{}) {
+			// kubeadm pulls the pause image this way, ahead of the first pod.
+			return s.pullPause(ctx, key.handler)
+		}
+		image, err := s.pull(ctx, key)
+		if err != nil {
+			return nil, fmt.Errorf("pull %s: %w%s", key.reference, err, note)
+		}
+		return image, nil
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -51,11 +55,13 @@ func (s *Service) PullImage(ctx context.Context, request *runtimeapi.PullImageRe
 
 // Pause returns the pause image, and pulls it if it is absent. The store is asked each time, because anyone may remove it.
 func (s *Service) Pause(ctx context.Context, handler string) (*backend.Image, error) {
-	image, err := s.find(ctx, s.pause)
-	if err == nil || errclass.NotFound.Ignore(err) != nil || s.pause.reference == "" {
-		return image, err
-	}
-	return s.pullPause(ctx, handler)
+	return guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) {
+		image, err := s.find(ctx, s.pause)
+		if err == nil || errclass.NotFound.Ignore(err) != nil || s.pause.reference == "" {
+			return image, err
+		}
+		return s.pullPause(ctx, handler)
+	})
 }
 
 func (s *Service) pullPause(ctx context.Context, handler string) (*backend.Image, error) {
@@ -77,6 +83,7 @@ func (s *Service) pullPause(ctx context.Context, handler string) (*backend.Image
 	return nil, fmt.Errorf("pull the pause image %s: %w%s", s.pause.reference, err, advice)
 }
 
+// pull is for a guarded call. If the connection breaks, every caller leaves, and that ends the download.
 func (s *Service) pull(ctx context.Context, key pullKey) (*backend.Image, error) {
 	return s.pulls.share(ctx, key, func(ctx context.Context) (*backend.Image, error) {
 		started := time.Now()
@@ -90,7 +97,7 @@ func (s *Service) pull(ctx context.Context, key pullKey) (*backend.Image, error)
 	})
 }
 
-func (s *Service) download(ctx context.Context, key pullKey) (image *backend.Image, err error) {
+func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	progress := func(bool) {}
@@ -103,10 +110,7 @@ func (s *Service) download(ctx context.Context, key pullKey) (image *backend.Ima
 			}
 		}()
 	}
-	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
-		image, err = s.options.Store.Pull(ctx, backend.Pull{Reference: key.reference, Credentials: key.credentials, Handler: key.handler, Progress: progress})
-		return err
-	})
+	image, err := s.options.Store.Pull(ctx, backend.Pull{Reference: key.reference, Credentials: key.credentials, Handler: key.handler, Progress: progress})
 	if err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}

@@ -60,25 +60,31 @@ func New(options Options) (*Service, error) {
 	return &Service{options: options, pause: pause}, nil
 }
 
+// guarded runs all of one call that needs the daemon. The link turns new calls away while the daemon
+// is slow, so a call that entered it once for each step could be turned away halfway.
+func guarded[T any](ctx context.Context, s *Service, call func(context.Context) (T, error)) (result T, err error) {
+	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
+		result, err = call(ctx)
+		return err
+	})
+	return result, err
+}
+
 // Resolve finds an image by a reference in any spelling, its ID, or a prefix of its ID.
 func (s *Service) Resolve(ctx context.Context, text string) (*backend.Image, error) {
 	wanted, err := parseName(text)
 	if err != nil {
 		return nil, err
 	}
-	return s.find(ctx, wanted)
+	return guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.find(ctx, wanted) })
 }
 
-func (s *Service) find(ctx context.Context, wanted name) (image *backend.Image, err error) {
+func (s *Service) find(ctx context.Context, wanted name) (*backend.Image, error) {
 	for _, spelling := range []string{wanted.reference, wanted.id} {
 		if spelling == "" {
 			continue
 		}
-		err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
-			image, err = s.options.Store.Image(ctx, spelling)
-			return err
-		})
-		if err == nil || errclass.NotFound.Ignore(err) != nil {
+		if image, err := s.options.Store.Image(ctx, spelling); err == nil || errclass.NotFound.Ignore(err) != nil {
 			return image, err
 		}
 	}
@@ -87,15 +93,20 @@ func (s *Service) find(ctx context.Context, wanted name) (image *backend.Image, 
 
 // findSpec returns nil for an absent image.
 func (s *Service) findSpec(ctx context.Context, spec *runtimeapi.ImageSpec) (*backend.Image, error) {
-	wanted, err := parseName(spec.GetImage())
+	wanted, err := s.parseSpec(spec)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.checkHandler(spec.GetRuntimeHandler()); err != nil {
-		return nil, err
-	}
-	image, err := s.find(ctx, wanted)
+	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.find(ctx, wanted) })
 	return image, errclass.NotFound.Ignore(err)
+}
+
+func (s *Service) parseSpec(spec *runtimeapi.ImageSpec) (name, error) {
+	wanted, err := parseName(spec.GetImage())
+	if err != nil {
+		return name{}, err
+	}
+	return wanted, s.checkHandler(spec.GetRuntimeHandler())
 }
 
 func (s *Service) checkHandler(handler string) error {
@@ -154,12 +165,9 @@ func (s *Service) list(ctx context.Context, filter *runtimeapi.ImageFilter) ([]*
 	return images, nil
 }
 
-func (s *Service) listStore(ctx context.Context) (images []*backend.Image, err error) {
+func (s *Service) listStore(ctx context.Context) ([]*backend.Image, error) {
 	started := time.Now()
-	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
-		images, err = s.options.Store.Images(ctx)
-		return err
-	})
+	images, err := guarded(ctx, s, s.options.Store.Images)
 	if err == nil {
 		s.usage.listed(images, started)
 	}
@@ -196,22 +204,23 @@ func (s *Service) ImageStatus(ctx context.Context, request *runtimeapi.ImageStat
 
 // RemoveImage removes an image with all its names. An absent one is no error.
 func (s *Service) RemoveImage(ctx context.Context, request *runtimeapi.RemoveImageRequest) (*runtimeapi.RemoveImageResponse, error) {
-	image, err := s.findSpec(ctx, request.GetImage())
+	wanted, err := s.parseSpec(request.GetImage())
 	if err != nil {
 		return nil, err
 	}
-	if image != nil {
-		err := s.options.Link.Guard(ctx, func(ctx context.Context) error { return s.remove(ctx, image) })
-		if errclass.NotFound.Ignore(err) != nil {
-			return nil, err
-		}
-		s.usage.set(image.ID, 0)
+	err = s.options.Link.Guard(ctx, func(ctx context.Context) error { return s.remove(ctx, wanted) })
+	if errclass.NotFound.Ignore(err) != nil {
+		return nil, err
 	}
 	return &runtimeapi.RemoveImageResponse{}, nil
 }
 
 // remove spares an image that others need. kubelet's collector sees only pods' containers, so it takes such an image for unused.
-func (s *Service) remove(ctx context.Context, image *backend.Image) error {
+func (s *Service) remove(ctx context.Context, wanted name) error {
+	image, err := s.find(ctx, wanted)
+	if err != nil {
+		return err
+	}
 	users, err := s.options.Store.OtherUsers(ctx, image)
 	if err != nil {
 		return err
@@ -219,7 +228,11 @@ func (s *Service) remove(ctx context.Context, image *backend.Image) error {
 	if len(users) > 0 {
 		return errclass.WrongState.Errorf("image %s is used by container %s, which criserver did not make (remove that container first)", image.ID, slices.Min(users))
 	}
-	return s.options.Store.RemoveImage(ctx, image.ID)
+	if err := s.options.Store.RemoveImage(ctx, image.ID); errclass.NotFound.Ignore(err) != nil {
+		return err
+	}
+	s.usage.set(image.ID, 0)
+	return nil
 }
 
 func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
