@@ -98,8 +98,8 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	// The CRI plugin, where it is on, may be adding a name of its own meanwhile.
-	for range 3 {
+	// The CRI plugin, where it is on, may be adding a name of its own meanwhile, so only a list without the image ends this.
+	for {
 		stored, err := b.storedImages(ctx, daemon)
 		if err != nil || stored[id] == nil {
 			return err
@@ -116,7 +116,6 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 			}
 		}
 	}
-	return nil
 }
 
 // storedImages returns, by ID, the images that can run here.

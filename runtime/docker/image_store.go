@@ -15,9 +15,6 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// removalLimit bounds a removal that its callers have left.
-const removalLimit = 10 * time.Minute
-
 // Image finds an image.
 func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error) {
 	d, err := b.daemon()
@@ -150,11 +147,8 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 		return err
 	}
 	// Of two removals at once, Docker answers one "not found" while the image is still there.
-	shared := d.removals.DoChan(id, func() (any, error) {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removalLimit)
-		defer cancel()
-		return nil, b.removeOrHide(ctx, d, id)
-	})
+	// So a removal is shared for as long as Docker works on it, whether or not its callers stay.
+	shared := d.removals.DoChan(id, func() (any, error) { return nil, b.removeOrHide(context.WithoutCancel(ctx), d, id) })
 	select {
 	case result := <-shared:
 		return result.Err
