@@ -106,7 +106,9 @@ var imageServerVersion = regexp.MustCompile(`"ServerVersion":"[^"]*"`)
 func imageServeRelease(t *testing.T, socket string, oldest, newest int, release string) (stop func()) {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", socket)
 	require.NoError(t, err)
-	ctx, stop := context.WithCancel(t.Context())
+	// The test's own context ends before its pods are removed.
+	ctx, stop := context.WithCancel(context.WithoutCancel(t.Context()))
+	t.Cleanup(stop)
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 	if !testbed.IsDocker() {
 		go imageRelay(ctx, listener, testbed.ContainerdSocket)
