@@ -1,11 +1,13 @@
 package mounts
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -27,7 +29,7 @@ var (
 // Lay works out where the pod's files, the resolved mounts and the image's VOLUMEs meet once the
 // image's links are followed. It may make a directory in a mount's source, so it hangs where that does.
 func (l *ImageLinks) Lay(ctx context.Context, image *backend.Image, defaults, resolved []*runtimeapi.Mount) (backend.Layout, error) {
-	mounts := slices.Concat(defaults, resolved)
+	mounts := slices.Concat(defaults, bySpelling(resolved))
 	var asked, declared []string
 	for _, mount := range mounts {
 		asked = append(asked, mount.GetContainerPath())
@@ -52,7 +54,7 @@ func (l *ImageLinks) Lay(ctx context.Context, image *backend.Image, defaults, re
 	if err != nil {
 		return backend.Layout{}, fmt.Errorf("follow the mounts' paths in image %s: %w", image.ID, err)
 	}
-	layout := backend.Layout{Moved: moved(places)}
+	layout := backend.Layout{Moved: moved(slices.Concat(asked, declared), places)}
 	for _, volume := range declared {
 		layout.Volumes = append(layout.Volumes, placeVolume(volume, mounts, places))
 	}
@@ -85,14 +87,12 @@ func locate(asked, declared []string, readlink backend.Readlink) (map[string]str
 
 // moved keeps the paths that lead to, above or below another. The rest stay as they were spelled,
 // which is how NRI plugins and monitoring agents look for them.
-func moved(places map[string]string) map[string]string {
+func moved(paths []string, places map[string]string) map[string]string {
 	meeting := map[string]string{}
-	for spelled, place := range places {
-		if place == spelled {
-			continue
-		}
-		for other, otherPlace := range places {
-			if other != spelled && (within(place, otherPlace) || within(otherPlace, place)) {
+	for i, spelled := range paths {
+		place := places[spelled]
+		for j, other := range paths {
+			if place != spelled && i != j && (within(place, places[other]) || within(places[other], place)) {
 				meeting[spelled] = place
 			}
 		}
@@ -102,7 +102,14 @@ func moved(places map[string]string) map[string]string {
 
 // ArrangeIn is Arrange for the paths that a layout gives the mounts.
 func ArrangeIn(layout backend.Layout, defaults, resolved []*runtimeapi.Mount) []*runtimeapi.Mount {
-	return Arrange(move(layout, defaults), move(layout, resolved))
+	return Arrange(move(layout, defaults), move(layout, bySpelling(resolved)))
+}
+
+// bySpelling is the order in which other runtimes mount. Of two spellings of one place, the same one so ends up on top.
+func bySpelling(mounts []*runtimeapi.Mount) []*runtimeapi.Mount {
+	return slices.SortedStableFunc(slices.Values(mounts), func(a, b *runtimeapi.Mount) int {
+		return cmp.Compare(strings.Count(a.GetContainerPath(), "/"), strings.Count(b.GetContainerPath(), "/"))
+	})
 }
 
 func move(layout backend.Layout, mounts []*runtimeapi.Mount) []*runtimeapi.Mount {

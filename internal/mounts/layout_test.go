@@ -62,3 +62,12 @@ func TestPathsThatNoMountCouldNameKeepTheirSpelling(t *testing.T) {
 		assert.Equal(t, []backend.Volume{{Declared: path, Path: path}}, layout.Volumes)
 	}
 }
+
+func TestOfTwoSpellingsOfOnePlaceTheLongerIsMounted(t *testing.T) {
+	asked := []*runtimeapi.Mount{{ContainerPath: "/var/run/app", HostPath: "/long"}, {ContainerPath: "/run/app", HostPath: "/short"}}
+	layout, err := NewImageLinks(&linkedImage{links: map[string]string{"/var/run": "/run"}}).Lay(t.Context(), &backend.Image{}, nil, asked)
+	require.NoError(t, err)
+	arranged := ArrangeIn(layout, nil, asked)
+	require.Len(t, arranged, 1)
+	assert.Equal(t, "/long", arranged[0].GetHostPath())
+}

@@ -19,7 +19,7 @@ type linkCase struct {
 	links   map[string]string
 	dirs    []string
 	volumes []string
-	// mounts maps each of the pod's mounts to a directory in it that is written to, and that may be "".
+	// mounts pairs each of the pod's mounts with the directory in it that is written to, if not its top.
 	mounts [][2]string
 	// scratch are directories that must be writable on a read-only root, and hold the image's file "seed".
 	scratch []string
@@ -37,6 +37,10 @@ var linkCases = map[string]linkCase{
 	"chains on both sides": {
 		links: map[string]string{"/c1": "c/one", "/c/one": "two", "/c/two": "/../c/real", "/c/x/y": "/c/two"}, dirs: []string{"/c/real"},
 		volumes: []string{"/c/x/y/"}, mounts: [][2]string{{"/c1"}},
+	},
+	"one spelling on both sides": {
+		links: map[string]string{"/p/app": "app-7"}, dirs: []string{"/p/app-7/data"},
+		volumes: []string{"/p/app/data"}, mounts: [][2]string{{"/p/app/data"}},
 	},
 	"link to a missing directory": {
 		links:   map[string]string{"/d": "/d-missing/data"},
