@@ -25,6 +25,7 @@ import (
 // Ref.Dir: any method may be the first after a restart.
 type Backend interface {
 	Daemon
+	LinkReader
 
 	// CreatePause creates a pod's pause container, not yet started, and returns its ID.
 	CreatePause(ctx context.Context, pause *Pause) (id string, err error)

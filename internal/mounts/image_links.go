@@ -41,16 +41,12 @@ type imageEntries struct {
 }
 
 // NewImageLinks returns an ImageLinks that reads through the backend.
-func NewImageLinks(daemon backend.Backend) *ImageLinks {
-	reader, _ := daemon.(backend.LinkReader)
+func NewImageLinks(reader backend.LinkReader) *ImageLinks {
 	return &ImageLinks{reader: reader, images: lru.New(maxCachedImages)}
 }
 
 // read runs work against the cache, and if that lacks a file, again with the image open.
 func (l *ImageLinks) read(ctx context.Context, image *backend.Image, work func(backend.Readlink) error) error {
-	if l.reader == nil {
-		return work(func(string) (backend.Entry, error) { return backend.Entry{}, nil })
-	}
 	entries := l.entries(image.ID)
 	cached := entries.before(func(string) (backend.Entry, error) { return backend.Entry{}, errNotCached })
 	if err := work(cached); !errors.Is(err, errNotCached) {

@@ -12,8 +12,6 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 )
 
-var _ backend.LinkReader = (*Backend)(nil)
-
 // ReadLinks implements backend.LinkReader.
 func (b *Backend) ReadLinks(ctx context.Context, image *backend.Image, read func(backend.Readlink) error) error {
 	daemon, err := b.daemon()

@@ -8,6 +8,7 @@ import (
 )
 
 // OtherUsers implements backend.ImageStore. Images belong to one namespace, so only its containers count.
+// Those of the CRI plugin do not: it lets their images go, and what it left behind would keep them for ever.
 func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]string, error) {
 	daemon, err := b.daemon()
 	if err != nil {
@@ -23,6 +24,9 @@ func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]strin
 	}
 	var users []string
 	for _, other := range others {
+		if other.Labels[labelKind] != "" {
+			continue
+		}
 		// A container has only the name of its image.
 		if found, err := findImage(stored, other.Image); err == nil && found.id == image.ID {
 			users = append(users, other.ID)

@@ -14,8 +14,6 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-var _ backend.LinkReader = (*Backend)(nil)
-
 // ReadLinks implements backend.LinkReader.
 func (b *Backend) ReadLinks(ctx context.Context, image *backend.Image, read func(backend.Readlink) error) error {
 	d, err := b.daemon()

@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	imagesapi "github.com/containerd/containerd/api/services/images/v1"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -25,13 +24,12 @@ func (p pins) holds(id string) bool {
 	return false
 }
 
-// inStore addresses a request to the containerd that holds Docker's images. It sets no time limit:
-// what needs that containerd would wait for it inside Docker too.
+// inStore addresses a request to the containerd that holds Docker's images.
 func (d *daemon) inStore(ctx context.Context) (_ context.Context, known bool) {
 	if d.underlay == nil || !d.usesContainerdStore() {
 		return ctx, false
 	}
-	return metadata.AppendToOutgoingContext(ctx, "containerd-namespace", d.underlay.namespace), true
+	return d.underlay.scope(ctx), true
 }
 
 func (d *daemon) readPins(ctx context.Context) (pins, error) {

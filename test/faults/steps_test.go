@@ -72,7 +72,7 @@ func (i *interceptor) killAtNewStep(tried map[string]bool, call func() error) (k
 		s.Text = ""
 		seen[s]++
 		name := fmt.Sprint(s, " #", seen[s])
-		reads := strings.HasPrefix(s.Name, "GET ") || strings.HasSuffix(s.Name, "/Get") || strings.HasSuffix(s.Name, "/Stat")
+		reads := strings.HasPrefix(s.Name, "GET ") || strings.HasPrefix(s.Name, "HEAD ") || strings.HasSuffix(s.Name, "/Get") || strings.HasSuffix(s.Name, "/Stat")
 		if killedAt == "" && !ended && !tried[name] && (s.Done || !reads) {
 			tried[name], killedAt = true, name
 			_ = syscall.Kill(server, syscall.SIGKILL)
