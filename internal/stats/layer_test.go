@@ -47,6 +47,14 @@ func awaitCount(t *testing.T, c *Collector, id string) {
 	require.Eventually(t, func() bool { return layerStats(c, id).GetInodesUsed().GetValue() > 0 }, patience, time.Millisecond)
 }
 
+func TestLayersAreCountedWhenPollsOutlastTheirInterval(t *testing.T) {
+	c := New(Options{DiskBudget: 1})
+	c.pollEvery = time.Nanosecond
+	c.Track("exited", 0, layerOf(t, 1))
+	run(t, c)
+	awaitCount(t, c, "exited")
+}
+
 func TestExitedLayerIsCountedOnce(t *testing.T) {
 	c, dir := New(Options{DiskBudget: 1}), layerOf(t, 1)
 	c.pollEvery = time.Millisecond

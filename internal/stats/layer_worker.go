@@ -42,7 +42,6 @@ func (c *Collector) Run(ctx context.Context) {
 			return
 		case <-ticker.C:
 		}
-		nextPoll := time.Now().Add(c.pollEvery)
 		w.credit = min(w.credit, 0) + allowance
 		for _, t := range c.all() {
 			t.poll()
@@ -50,9 +49,11 @@ func (c *Collector) Run(ctx context.Context) {
 				w.enqueue(t.layer)
 			}
 		}
-		// A cold disk takes time but little CPU, so the credit may outlast the interval.
-		for w.credit > 0 && ctx.Err() == nil && time.Now().Before(nextPoll) {
-			if !w.turn() {
+		// A cold disk takes time but little CPU, so the credit may outlast the interval. The interval
+		// starts after the polls and holds at least one turn, or a slow node would never count a layer.
+		nextPoll := time.Now().Add(c.pollEvery)
+		for w.credit > 0 && ctx.Err() == nil {
+			if !w.turn() || time.Now().After(nextPoll) {
 				break
 			}
 		}
