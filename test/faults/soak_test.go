@@ -1,7 +1,13 @@
 package faults
 
 import (
+	"errors"
 	"fmt"
+	"maps"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -15,11 +21,34 @@ import (
 const (
 	soakWorkers = 4
 	soakRounds  = 4
+	// soakBurst is more calls than the server keeps idle connections to dockerd.
+	soakBurst = 32
 )
 
 // footprint is what an idle server holds.
 type footprint struct {
-	goroutines, descriptors, threads, heapKiB, residentKiB int
+	goroutines, threads, heapKiB, residentKiB int
+	descriptors                               descriptors
+}
+
+// descriptors counts a process's open files by path, its sockets and pipes by kind, and its inotify watches.
+type descriptors map[string]int
+
+// beyond says what is held now and was not at first. Only the heap has a margin, so a single leaked
+// goroutine or descriptor shows.
+func (f footprint) beyond(first footprint) error {
+	var grown []error
+	check := func(what string, from, to, margin int) {
+		if to > from+margin {
+			grown = append(grown, fmt.Errorf("%s: from %d to %d", what, from, to))
+		}
+	}
+	check("goroutines", first.goroutines, f.goroutines, 0)
+	check("KiB of heap", first.heapKiB, f.heapKiB, 2048)
+	for _, what := range slices.Sorted(maps.Keys(f.descriptors)) {
+		check(what, first.descriptors[what], f.descriptors[what], 0)
+	}
+	return errors.Join(grown...)
 }
 
 func TestResourcesStayFlat(t *testing.T) {
@@ -40,6 +69,7 @@ func TestResourcesStayFlat(t *testing.T) {
 	}
 	// The first pods fill the connection pools and caches.
 	churn("warm-up", 2*soakWorkers)
+	n.fillConnectionPool()
 	first := n.footprint()
 	t.Logf("after the warm-up: %+v", first)
 	for round := 1; round <= soakRounds; round++ {
@@ -47,14 +77,8 @@ func TestResourcesStayFlat(t *testing.T) {
 		t.Logf("after %d pods: %+v", round*(lifecycles/soakRounds), n.footprint())
 	}
 
-	// The margins do not grow with the run. They allow for idle connections to the daemon, which come and go.
-	testbed.Eventually(t, "the server to hold no more than at first", func() error {
-		last := n.footprint()
-		if last.goroutines > first.goroutines+16 || last.descriptors > first.descriptors+8 || last.heapKiB > first.heapKiB+2048 {
-			return fmt.Errorf("it went from %+v to %+v", first, last)
-		}
-		return nil
-	})
+	n.fillConnectionPool()
+	testbed.Eventually(t, "the server to hold no more than at first", func() error { return n.footprint().beyond(first) })
 	assert.Less(t, n.footprint().residentKiB, first.residentKiB+32<<10)
 }
 
@@ -88,19 +112,60 @@ func (n node) lifecycle(i int) error {
 	return nil
 }
 
+// fillConnectionPool leaves the server with as many idle connections to dockerd as it will keep. Their
+// number otherwise depends on timing, and each looks just like a leaked one: a socket and two goroutines.
+func (n node) fillConnectionPool() {
+	if !testbed.IsDocker() {
+		return
+	}
+	ctx := n.ctx()
+	n.Daemon.Freeze()
+	var calls errgroup.Group
+	enough := n.descriptors()["socket"] + soakBurst
+	for i := range 2 * soakBurst {
+		image := &runtimeapi.ImageSpec{Image: fmt.Sprint(testbed.RegistryHost, "/absent:", i)}
+		calls.Go(func() error { return errorOf(n.Images.ImageStatus(ctx, &runtimeapi.ImageStatusRequest{Image: image})) })
+	}
+	n.waitUntil("the calls to connect", func() bool { return n.descriptors()["socket"] >= enough })
+	n.Daemon.Thaw()
+	require.NoError(n.t, calls.Wait())
+}
+
+var inodeNumber = regexp.MustCompile(`:\[\d+\]$`)
+
+func (n node) descriptors() descriptors {
+	held := descriptors{}
+	for _, link := range glob(fmt.Sprintf("/proc/%d/fd/*", n.Server.Pid())) {
+		target, err := os.Readlink(link)
+		if err != nil {
+			continue
+		}
+		held[inodeNumber.ReplaceAllString(target, "")]++
+		if target == "anon_inode:inotify" {
+			info, _ := os.ReadFile(strings.Replace(link, "/fd/", "/fdinfo/", 1))
+			held["inotify watches"] += strings.Count(string(info), "inotify wd:")
+		}
+	}
+	return held
+}
+
 // footprint scrapes until the garbage of the scrapes has caused collections, two of which empty Go's pools.
-// The heap is the least seen, which is just after one.
+// Each figure is the least seen, which leaves out garbage, the scrapes themselves and periodic work.
 func (n node) footprint() footprint {
-	const collections, heap = "go_gc_duration_seconds_count", "go_memstats_heap_alloc_bytes"
-	metrics := n.metrics()
-	least := metrics[heap]
+	const collections, heap, goroutines = "go_gc_duration_seconds_count", "go_memstats_heap_alloc_bytes", "go_goroutines"
+	held, metrics := n.descriptors(), n.metrics()
+	leastHeap, leastGoroutines := metrics[heap], metrics[goroutines]
 	for enough := metrics[collections] + 3; metrics[collections] < enough; {
 		metrics = n.metrics()
-		least = min(least, metrics[heap])
+		leastHeap, leastGoroutines = min(leastHeap, metrics[heap]), min(leastGoroutines, metrics[goroutines])
+		now := n.descriptors()
+		for what := range held {
+			held[what] = min(held[what], now[what])
+		}
 	}
-	require.Positive(n.t, least)
+	require.Positive(n.t, leastHeap)
 	return footprint{
-		goroutines: int(metrics["go_goroutines"]), descriptors: int(metrics["process_open_fds"]), threads: int(metrics["go_threads"]),
-		heapKiB: int(least) >> 10, residentKiB: int(metrics["process_resident_memory_bytes"]) >> 10,
+		goroutines: int(leastGoroutines), descriptors: held, threads: int(metrics["go_threads"]),
+		heapKiB: int(leastHeap) >> 10, residentKiB: int(metrics["process_resident_memory_bytes"]) >> 10,
 	}
 }
