@@ -23,7 +23,9 @@ var errStopped = errors.New("the log is no longer followed")
 type Follower struct {
 	manager *Manager
 	source  Source
-	taps    tapSet
+	// order is nil for a json-file spool, which holds both streams in one file.
+	order *order
+	taps  tapSet
 
 	// io is held for one batch at a time.
 	io         sync.Mutex

@@ -54,7 +54,10 @@ func (m *Manager) Follow(source Source, logDir, logPath, cursorFile string) (*Fo
 		return nil, errclass.Invalid.Errorf("log_path %q leads outside the pod's log directory", logPath)
 	}
 	f := &Follower{manager: m, source: source, hurry: make(chan struct{}, 1), done: make(chan struct{})}
-	f.transcoder = transcoder{counters: m.counters, spool: source.open(), name: name, cursorFile: cursorFile, keep: f.taps.keep}
+	if source.JSONFile == "" {
+		f.order = &order{catchUp: m.watcher.catchUp}
+	}
+	f.transcoder = transcoder{counters: m.counters, spool: source.open(f.order), name: name, cursorFile: cursorFile, keep: f.taps.keep}
 	err := f.transcoder.open()
 	if err == nil {
 		err = m.adopt(f)
@@ -73,11 +76,7 @@ func (m *Manager) adopt(f *Follower) error {
 	if m.followers == nil {
 		return errclass.Unavailable.Errorf("the server is shutting down")
 	}
-	var subscriptions []*subscription
-	for _, path := range f.source.paths() {
-		subscriptions = append(subscriptions, m.watcher.subscribe(path, f.wake))
-	}
-	m.followers[f] = subscriptions
+	m.followers[f] = m.watcher.subscribe(f.source, f.order, f.wake)
 	return nil
 }
 

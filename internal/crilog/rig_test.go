@@ -73,7 +73,7 @@ func (r *rig) follow() *Follower {
 // transcoder starts a run whose every step the test controls.
 func (r *rig) transcoder() *transcoder {
 	t := &transcoder{
-		counters: r.counters(), spool: r.source.open(), name: logName{r.logDir, "app/0.log"},
+		counters: r.counters(), spool: r.source.open(&order{catchUp: func() {}}), name: logName{r.logDir, "app/0.log"},
 		cursorFile: r.cursorFile, keep: func(at position) position { return at },
 	}
 	require.NoError(r.t, t.open())

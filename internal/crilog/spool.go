@@ -15,12 +15,14 @@ type spool interface {
 	close()
 }
 
-func (s Source) open() spool {
+func (s Source) open(order *order) spool {
 	if s.JSONFile != "" {
 		return &jsonSpool{path: s.JSONFile}
 	}
-	return &plainSpool{streams: [2]plainStream{{path: s.Stdout}, {path: s.Stderr}}, maxLead: maxLead}
+	return &plainSpool{streams: s.plainFiles(), queue: order.newQueue(), maxLead: maxLead}
 }
+
+func (s Source) plainFiles() plainFiles { return plainFiles{{path: s.Stdout}, {path: s.Stderr}} }
 
 // paths lists the files whose change means new output.
 func (s Source) paths() []string {

@@ -23,9 +23,17 @@ const maxLead = 512 << 20
 
 // plainSpool is a file of raw output for each stream.
 type plainSpool struct {
-	streams [2]plainStream
+	streams plainFiles
 	maxLead int64
+	queue   *turnQueue
+	// turns are those taken from the queue. The last read copied the first few, and ended at copiedTo.
+	turns    []turn
+	copied   int
+	copiedTo [2]int64
 }
+
+// plainFiles are one reader's handles on a plain spool.
+type plainFiles [2]plainStream
 
 type plainStream struct {
 	path    string
@@ -48,6 +56,35 @@ func (s *plainStream) stat() (stat unix.Stat_t, err error) {
 	}
 	err = unix.Fstat(int(s.file.Fd()), &stat)
 	return stat, err
+}
+
+// read returns as much of the bytes between two offsets as the file has and the buffer holds.
+func (s *plainStream) read(buffer []byte, from, to int64) ([]byte, error) {
+	if s.file == nil || from >= to {
+		return nil, nil
+	}
+	n, err := s.file.ReadAt(buffer[:min(to-from, int64(len(buffer)))], from)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return buffer[:n], err
+}
+
+func (f *plainFiles) stat() (stats [2]unix.Stat_t, err error) {
+	for i := range f {
+		if stats[i], err = f[i].stat(); err != nil {
+			break
+		}
+	}
+	return stats, err
+}
+
+func (f *plainFiles) close() {
+	for i := range f {
+		if file := f[i].file; file != nil {
+			_ = file.Close()
+		}
+	}
 }
 
 func (s *plainSpool) resume(at *position, _ []byte) (int64, error) {
@@ -88,10 +125,26 @@ func (s *plainStream) skipHole(from, size int64) (int64, error) {
 }
 
 func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err error) {
-	var stats [2]unix.Stat_t
-	for i := range s.streams {
-		if stats[i], err = s.streams[i].stat(); err != nil {
+	// If the last batch did not all reach the log, at has been moved back, and its turns are needed again.
+	if at.Streams == s.copiedTo {
+		s.turns = s.turns[s.copied:]
+	}
+	s.copied = 0
+	fresh := len(s.turns) == 0
+	if fresh {
+		if s.turns, err = s.queue.take(&s.streams, at.Streams); err != nil {
 			return false, err
+		}
+	}
+	stats, err := s.streams.stat()
+	if err != nil {
+		return false, err
+	}
+	for i := range s.streams {
+		if stats[i].Size < at.Streams[i] {
+			// Someone emptied the file, and the writer appends from its new end.
+			at.Streams[i], s.streams[i].trimmed = 0, 0
+			s.turns = append(s.turns, turn{stream: i, end: stats[i].Size})
 		}
 	}
 	if !final {
@@ -100,33 +153,41 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 			return true, err
 		}
 	}
-	// Two files do not record how their lines were interleaved, only which was written last.
-	order := [2]int{stdout, stderr}
-	if stats[stderr].Mtim.Nano() < stats[stdout].Mtim.Nano() {
-		order = [2]int{stderr, stdout}
+	b.scratch = time.Now().UTC().AppendFormat(b.scratch[:0], timeLayout)
+	copied, err := s.copyTurns(s.turns, at, b, false)
+	more = copied < len(s.turns) || !fresh
+	if final && !more && err == nil {
+		var ended int
+		ended, err = s.copyTurns(byLastWrite(stats), at, b, true)
+		more = ended < len(stats)
 	}
-	timestamp := time.Now().UTC().AppendFormat(b.scratch[:0], timeLayout)
-	b.scratch = timestamp
-	for _, i := range order {
-		stream, size := &s.streams[i], stats[i].Size
-		if size < at.Streams[i] {
-			// Someone emptied the file, and the writer appends from its new end.
-			at.Streams[i], stream.trimmed = 0, 0
-		}
-		if size == at.Streams[i] {
-			continue
-		}
-		n, err := stream.file.ReadAt(b.in[:min(size-at.Streams[i], readSize)], at.Streams[i])
-		if err != nil && !errors.Is(err, io.EOF) {
-			return false, err
-		}
-		atEnd := at.Streams[i]+int64(n) == size
-		used, full := b.cutLines(b.in[:n], timestamp, i, final && atEnd)
-		at.Streams[i] += int64(used)
-		stream.inherited = min(stream.inherited, size-at.Streams[i])
-		more = more || full || !atEnd
+	if err != nil {
+		return false, err
 	}
+	for i := range s.streams {
+		s.streams[i].inherited = max(min(s.streams[i].inherited, stats[i].Size-at.Streams[i]), 0)
+	}
+	s.copied, s.copiedTo = copied, at.Streams
 	return more, nil
+}
+
+// copyTurns appends records, with the timestamp in b.scratch, and returns how many turns it got
+// through. A line belongs to the turn in which it ends. With last set, so does an unterminated one.
+func (s *plainSpool) copyTurns(turns []turn, at *position, b *batch, last bool) (int, error) {
+	for i, t := range turns {
+		from := at.Streams[t.stream]
+		raw, err := s.streams[t.stream].read(b.in, from, t.end)
+		if err != nil {
+			return i, err
+		}
+		atEnd := len(raw) < len(b.in) || from+int64(len(raw)) == t.end
+		used, full := b.cutLines(raw, b.scratch, t.stream, last && atEnd)
+		at.Streams[t.stream] += int64(used)
+		if full || !atEnd {
+			return i, nil
+		}
+	}
+	return len(turns), nil
 }
 
 // shed passes over the oldest lines of a stream that is too far ahead, and counts them as lost.
@@ -151,9 +212,8 @@ func (s *plainSpool) shed(at *position, b *batch, stats [2]unix.Stat_t) error {
 // cutLines appends a record for each line or whole piece of raw, and for the rest if that is the
 // stream's last. It returns how much it used, and whether it stopped for want of room.
 func (b *batch) cutLines(raw, timestamp []byte, stream int, last bool) (used int, full bool) {
-	room := len(b.out) + writeSize
 	for used < len(raw) {
-		if len(b.out) >= room {
+		if len(b.out) >= writeSize {
 			return used, true
 		}
 		rest := raw[used:min(len(raw), used+maxPiece+1)]
@@ -194,9 +254,5 @@ func (s *plainSpool) trim(at position) {
 }
 
 func (s *plainSpool) close() {
-	for i := range s.streams {
-		if file := s.streams[i].file; file != nil {
-			_ = file.Close()
-		}
-	}
+	s.streams.close()
 }

@@ -2,9 +2,7 @@ package crilog
 
 import (
 	"context"
-	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -17,9 +15,9 @@ const maxTapLag = 256 << 20
 
 // tap reads a plain spool by itself, so that it cannot hold up the log.
 type tap struct {
-	paths   [2]string
 	writers [2]io.Writer
-	files   [2]*os.File
+	files   plainFiles
+	queue   *turnQueue
 	offsets [2]atomic.Int64
 	overrun atomic.Bool
 	woken   chan struct{}
@@ -41,8 +39,11 @@ func (f *Follower) Tap(ctx context.Context, stdout, stderr io.Writer) <-chan err
 		result <- errclass.Unsupported.Errorf("a json-file spool does not hold raw output")
 		return result
 	}
+	// Earlier writes must not be counted among those that share the tap's first lines.
+	f.order.catchUp()
 	t := &tap{
-		paths:   [2]string{f.source.Stdout, f.source.Stderr},
+		files:   f.source.plainFiles(),
+		queue:   f.order.newQueue(),
 		writers: [2]io.Writer{stdout, stderr},
 		woken:   make(chan struct{}, 1),
 	}
@@ -62,71 +63,63 @@ func (f *Follower) Tap(ctx context.Context, stdout, stderr io.Writer) <-chan err
 }
 
 func (t *tap) run(ctx context.Context, set *tapSet) error {
-	defer func() {
-		for _, file := range t.files {
-			if file != nil {
-				_ = file.Close()
-			}
-		}
-	}()
+	defer t.files.close()
+	defer t.queue.close()
 	buffer := make([]byte, 32<<10)
 	for ctx.Err() == nil {
 		ended, result := set.state()
-		copied := 0
-		for stream := range t.writers {
-			n, err := t.copy(stream, buffer)
-			if err != nil {
-				return err
-			}
-			copied += n
+		turns, err := t.queue.take(&t.files, [2]int64{t.offsets[stdout].Load(), t.offsets[stderr].Load()})
+		if err != nil {
+			return err
 		}
-		if result != nil || (ended && copied == 0) {
+		if result != nil {
 			return result
 		}
-		if copied == 0 {
-			select {
-			case <-t.woken:
-			case <-ctx.Done():
+		for _, turn := range turns {
+			if err := t.copy(ctx, turn, buffer); err != nil {
+				return err
 			}
+		}
+		if ended {
+			return nil
+		}
+		select {
+		case <-t.woken:
+		case <-ctx.Done():
 		}
 	}
 	return ctx.Err()
 }
 
-func (t *tap) copy(stream int, buffer []byte) (n int, err error) {
-	if t.writers[stream] == nil {
-		return 0, nil
+func (t *tap) copy(ctx context.Context, turn turn, buffer []byte) error {
+	writer, offset := t.writers[turn.stream], &t.offsets[turn.stream]
+	if writer == nil {
+		offset.Store(turn.end)
+		return nil
 	}
-	if t.files[stream] == nil {
-		t.files[stream], err = os.Open(t.paths[stream])
-		if errors.Is(err, fs.ErrNotExist) {
-			return 0, nil
+	for ctx.Err() == nil {
+		raw, err := t.files[turn.stream].read(buffer, offset.Load(), turn.end)
+		// This follows the read, which a trim may have turned into zeros.
+		if t.overrun.Load() {
+			return errclass.Exhausted.Errorf("the attached client fell more than %d MiB behind the container's output", maxTapLag>>20)
 		}
-		if err != nil {
-			return 0, err
+		if err != nil || len(raw) == 0 {
+			return err
+		}
+		offset.Add(int64(len(raw)))
+		if _, err := writer.Write(raw); err != nil {
+			return err
 		}
 	}
-	n, err = t.files[stream].ReadAt(buffer, t.offsets[stream].Load())
-	// This follows the read, which a trim may have turned into zeros.
-	if t.overrun.Load() {
-		return 0, errclass.Exhausted.Errorf("the attached client fell more than %d MiB behind the container's output", maxTapLag>>20)
-	}
-	if err != nil && !errors.Is(err, io.EOF) {
-		return 0, err
-	}
-	if n == 0 {
-		return 0, nil
-	}
-	t.offsets[stream].Add(int64(n))
-	return t.writers[stream].Write(buffer[:n])
+	return ctx.Err()
 }
 
 // add starts t at the spool's end. The lock keeps a trim from passing that place meanwhile.
 func (s *tapSet) add(t *tap) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for stream, path := range t.paths {
-		if info, err := os.Stat(path); err == nil {
+	for stream, file := range t.files {
+		if info, err := os.Stat(file.path); err == nil {
 			t.offsets[stream].Store(info.Size())
 		}
 	}

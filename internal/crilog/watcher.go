@@ -25,11 +25,13 @@ const (
 	pollTime = 250 * time.Millisecond
 )
 
-// watcher wakes followers, all through one inotify instance. It watches directories, because spool
+// watcher wakes followers, all through one inotify queue. It watches directories, because spool
 // files appear late and are rotated. It blocks a thread of its own: in the runtime's poller, each
 // write by a container would cost a wake-up even during a rest.
 type watcher struct {
 	inotify int
+	// alarm is a second instance, for the few writes that cannot wait for the end of a rest.
+	alarm int
 	// bell is an eventfd that interrupts the wait for events.
 	bell     int
 	attached atomic.Int32
@@ -38,7 +40,14 @@ type watcher struct {
 	mu        sync.Mutex
 	watched   map[int32][]*subscription
 	unwatched map[*subscription]struct{}
-	closed    bool
+	// due are the subscriptions to wake when the rest ends.
+	due map[*subscription]struct{}
+	// rung is set once the bell has been rung for them.
+	rung bool
+	// reported are the plain spools with writes that are in no turn yet.
+	reported map[*orderWatch]struct{}
+	events   []byte
+	closed   bool
 }
 
 // subscription is one follower's interest in one file.
@@ -46,6 +55,9 @@ type subscription struct {
 	dir, name string
 	wake      func()
 	watch     int32
+	// order is told of the writes to a plain spool's file, which holds that stream.
+	order  *orderWatch
+	stream int
 }
 
 func newWatcher() (*watcher, error) {
@@ -57,9 +69,15 @@ func newWatcher() (*watcher, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("create an eventfd: %w", err), unix.Close(inotify))
 	}
+	alarm, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	if err != nil {
+		alarm = -1 // poll passes over it.
+		logrus.WithError(err).Warn("The order between stdout and stderr will be less exact (is fs.inotify.max_user_instances reached?)")
+	}
 	w := &watcher{
-		inotify: inotify, bell: bell, done: make(chan struct{}),
+		inotify: inotify, alarm: alarm, bell: bell, done: make(chan struct{}), events: make([]byte, 64<<10),
 		watched: map[int32][]*subscription{}, unwatched: map[*subscription]struct{}{},
+		due: map[*subscription]struct{}{}, reported: map[*orderWatch]struct{}{},
 	}
 	go w.run()
 	return w, nil
@@ -67,18 +85,32 @@ func newWatcher() (*watcher, error) {
 
 func (w *watcher) interactive(change int32) { w.attached.Add(change) }
 
-func (w *watcher) subscribe(path string, wake func()) *subscription {
-	s := &subscription{dir: filepath.Dir(path), name: filepath.Base(path), wake: wake}
+// subscribe calls wake when a source's files change. It keeps order, if that is not nil, up to date.
+func (w *watcher) subscribe(source Source, order *order, wake func()) []*subscription {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := w.watch(s); err != nil {
-		if !errors.Is(err, unix.ENOENT) {
-			logrus.WithError(err).Warnf("%s cannot be watched and will be polled (is fs.inotify.max_user_watches reached?)", s.dir)
+	var subscriptions []*subscription
+	for _, path := range source.paths() {
+		s := &subscription{dir: filepath.Dir(path), name: filepath.Base(path), wake: wake}
+		if path == filepath.Clean(source.Stderr) {
+			s.stream = stderr
 		}
-		w.unwatched[s] = struct{}{}
-		w.ring()
+		if err := w.watch(s); err != nil {
+			if !errors.Is(err, unix.ENOENT) {
+				logrus.WithError(err).Warnf("%s cannot be watched and will be polled (is fs.inotify.max_user_watches reached?)", s.dir)
+			}
+			w.unwatched[s] = struct{}{}
+			w.ring()
+		}
+		subscriptions = append(subscriptions, s)
 	}
-	return s
+	if order != nil {
+		o := w.watchOrder(order, [2]string{source.Stdout, source.Stderr})
+		for _, s := range subscriptions {
+			s.order = o
+		}
+	}
+	return subscriptions
 }
 
 func (w *watcher) watch(s *subscription) error {
@@ -95,6 +127,12 @@ func (w *watcher) unsubscribe(s *subscription) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.unwatched, s)
+	delete(w.due, s)
+	if s.order != nil && !w.closed {
+		delete(w.reported, s.order)
+		s.order.alarms[s.stream].remove()
+		s.order.separators[s.stream].remove()
+	}
 	sharers, watched := w.watched[s.watch]
 	if !watched || w.closed {
 		return
@@ -109,18 +147,23 @@ func (w *watcher) ring() { _, _ = unix.Write(w.bell, binary.NativeEndian.AppendU
 
 func (w *watcher) run() {
 	defer close(w.done)
-	buffer := make([]byte, 64<<10)
+	var rings [8]byte
 	waits := []unix.PollFd{{Fd: int32(w.bell), Events: unix.POLLIN}, {Fd: int32(w.inotify), Events: unix.POLLIN}}
 	var polled time.Time
 	for timeout := -1; ; {
 		_, _ = unix.Poll(waits, timeout)
 		if waits[0].Revents != 0 {
-			_, _ = unix.Read(w.bell, buffer[:8])
+			_, _ = unix.Read(w.bell, rings[:])
 		}
-		n, _ := unix.Read(w.inotify, buffer)
 
 		w.mu.Lock()
-		w.dispatch(buffer[:max(n, 0)])
+		w.observe()
+		woke := len(w.due) > 0
+		for s := range w.due {
+			s.wake()
+		}
+		clear(w.due)
+		w.rung = false
 		if timeout = -1; len(w.unwatched) > 0 {
 			timeout = int(pollTime.Milliseconds())
 			if time.Since(polled) >= pollTime {
@@ -134,18 +177,25 @@ func (w *watcher) run() {
 		if closed {
 			return
 		}
-		// A buffer that is filled says that more events are waiting.
-		if n > 0 && n < len(buffer)/2 {
+		if woke {
 			w.rest()
 		}
 	}
 }
 
+// rest wakes no follower for a while. It still notes each change of stream when it happens.
 func (w *watcher) rest() {
+	left := restTime
 	if w.attached.Load() > 0 {
-		time.Sleep(interactiveRestTime)
-	} else {
-		time.Sleep(restTime)
+		left = interactiveRestTime
+	}
+	alarm := []unix.PollFd{{Fd: int32(w.alarm), Events: unix.POLLIN}}
+	var discarded [4 << 10]byte
+	for end := time.Now().Add(left); left > 0; left = time.Until(end) {
+		if n, _ := unix.Ppoll(alarm, new(unix.NsecToTimespec(left.Nanoseconds())), nil); n > 0 {
+			_, _ = unix.Read(w.alarm, discarded[:])
+			w.catchUp()
+		}
 	}
 }
 
@@ -153,6 +203,15 @@ func (w *watcher) poll() {
 	for s := range w.unwatched {
 		_ = w.watch(s)
 		s.wake()
+	}
+}
+
+// readEvents empties the queue. A buffer that is filled says that more events are waiting.
+func (w *watcher) readEvents() {
+	for more := true; more; {
+		n, _ := unix.Read(w.inotify, w.events)
+		w.dispatch(w.events[:max(n, 0)])
+		more = n > len(w.events)/2
 	}
 }
 
@@ -164,13 +223,17 @@ func (w *watcher) dispatch(events []byte) {
 		events = events[end:]
 
 		if mask&unix.IN_Q_OVERFLOW != 0 {
-			w.wakeAll()
+			w.overflowed()
 		}
 		for _, s := range w.watched[watch] {
 			if mask&unix.IN_IGNORED != 0 {
 				w.unwatched[s] = struct{}{}
 			} else if s.name == string(name) {
-				s.wake()
+				w.due[s] = struct{}{}
+				if s.order != nil && mask&unix.IN_MODIFY != 0 {
+					s.order.written(s.stream)
+					w.reported[s.order] = struct{}{}
+				}
 			}
 		}
 		if mask&unix.IN_IGNORED != 0 {
@@ -179,11 +242,15 @@ func (w *watcher) dispatch(events []byte) {
 	}
 }
 
-func (w *watcher) wakeAll() {
+// overflowed takes any file to have changed, since the kernel has dropped events.
+func (w *watcher) overflowed() {
 	for _, sharers := range w.watched {
 		for _, s := range sharers {
-			s.wake()
+			w.due[s] = struct{}{}
 		}
+	}
+	for o := range w.reported {
+		o.overflowed = true
 	}
 }
 
@@ -193,5 +260,8 @@ func (w *watcher) close() error {
 	w.ring()
 	w.mu.Unlock()
 	<-w.done
+	if w.alarm >= 0 {
+		_ = unix.Close(w.alarm)
+	}
 	return errors.Join(unix.Close(w.inotify), unix.Close(w.bell))
 }
