@@ -128,8 +128,10 @@ func (f *Follower) step(final bool) (bool, error) {
 	return more, err
 }
 
+// saveLater also goes on looking at a log whose reopen may be undone. If the container is quiet,
+// nothing else would notice, and its last lines would stay in a file that has no name.
 func (f *Follower) saveLater() {
-	if f.transcoder.unsaved == 0 || f.saveTimer != nil {
+	if (f.transcoder.unsaved == 0 && !f.transcoder.mayBeUndone()) || f.saveTimer != nil {
 		return
 	}
 	f.saveTimer = time.AfterFunc(saveDelay, func() {
@@ -137,9 +139,11 @@ func (f *Follower) saveLater() {
 		defer f.io.Unlock()
 		if !f.closed {
 			f.saveTimer = nil
-			f.transcoder.save()
+			if f.transcoder.unsaved > 0 {
+				f.transcoder.save()
+			}
 			f.saveLater()
-			f.wake() // Nothing else would notice that a quiet container's reopen was undone.
+			f.wake()
 		}
 	})
 }

@@ -102,6 +102,39 @@ func TestUndoneReopenOfAQuietContainer(t *testing.T) {
 	r.awaitLogged(stdout, "into the new file\n")
 }
 
+func TestReopenUndoneAfterTheLastSave(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, "plain")
+	f := r.follow()
+	r.renameLog()
+	require.NoError(t, f.Reopen())
+	r.print(stdout, "into the new file\n")
+	r.awaitLogged(stdout, "into the new file\n")
+	require.Eventually(t, func() bool {
+		f.io.Lock()
+		defer f.io.Unlock()
+		return f.transcoder.unsaved == 0
+	}, patience, 100*time.Millisecond)
+	time.Sleep(100 * time.Millisecond) // For the pass that follows a save.
+	r.renameLogBack()
+	r.awaitLogged(stdout, "into the new file\n")
+}
+
+func TestReopenUndoneBeyondWhatIsKeptIsCounted(t *testing.T) {
+	r := newRig(t, "plain")
+	run := r.transcoder()
+	r.renameLog()
+	require.NoError(t, run.reopen())
+	run.rotatedAt = time.Time{}
+	r.print(stdout, strings.Repeat(strings.Repeat("x", 1023)+"\n", undoSize>>10))
+	r.drain(run, false)
+	run.save()
+	run.close()
+	r.renameLogBack()
+	r.transcoder().close()
+	assert.EqualValues(t, undoSize, r.lost.Load())
+}
+
 func TestShutdownPassesOverAHungLog(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "plain")

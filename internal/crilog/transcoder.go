@@ -12,7 +12,11 @@ import (
 const (
 	// saveSize is how much of the spool may be read before the cursor is saved and the spool trimmed.
 	saveSize = 4 << 20
-	// rotationGrace is for how long a reopen may yet be undone, and so its output is not trimmed.
+	// Nothing tells us that kubelet has heard the answer to a reopen. Until it has, it may rename the
+	// old file over the new one, and if we are dead then, only the spool has the lines since. So those
+	// are not trimmed, however long it takes, until there are undoSize of them. A flood gets there at
+	// once, and is kept for rotationGrace as well.
+	undoSize      = 4 << 20
 	rotationGrace = 2 * time.Second
 )
 
@@ -35,7 +39,9 @@ type transcoder struct {
 	rotated   checkpoint
 	rotatedAt time.Time
 	// unsaved is above zero when the cursor file, or the trimming, is behind.
-	unsaved        int
+	unsaved int
+	// finished is set once the container has ended and all is logged.
+	finished       bool
 	saveFailed     bool
 	warnedOfLossAt time.Time
 }
@@ -58,9 +64,14 @@ func (t *transcoder) open() error {
 	if err != nil {
 		return err
 	}
+	before := t.at
 	lost, err := t.spool.resume(&t.at, lastLine)
 	if err != nil {
 		return fmt.Errorf("read the container's output: %w", err)
+	}
+	if t.log != nil && t.log.id == saved.Rotated.Log && t.log.id != saved.Current.Log {
+		// A reopen was undone, and what was trimmed since went with the new file.
+		lost += max(t.at.since(before), 0)
 	}
 	t.countLost(lost)
 	t.save()
@@ -136,6 +147,16 @@ func (p position) precedes(q position) bool {
 	return p.Offset < q.Offset || p.Streams[stdout] < q.Streams[stdout] || p.Streams[stderr] < q.Streams[stderr]
 }
 
+// since returns how much of a plain spool lies between q and p.
+func (p position) since(q position) int64 {
+	return p.Streams[stdout] - q.Streams[stdout] + p.Streams[stderr] - q.Streams[stderr]
+}
+
+// mayBeUndone reports whether kubelet could yet rename the previous file over the log.
+func (t *transcoder) mayBeUndone() bool {
+	return t.log != nil && !t.finished && t.rotated.Log != fileID{} && t.rotated.Log != t.log.id
+}
+
 func (t *transcoder) countLost(lost int64) {
 	if lost == 0 || t.log == nil {
 		return
@@ -209,18 +230,17 @@ func (t *transcoder) save() {
 	}
 	t.saveFailed = err != nil
 	t.unsaved = 0
-	done, inGrace := t.at, time.Since(t.rotatedAt) < rotationGrace
-	if inGrace {
+	done, inGrace := t.keep(t.at), t.mayBeUndone() && time.Since(t.rotatedAt) < rotationGrace
+	if t.saveFailed || inGrace || done.Streams != t.at.Streams {
+		t.unsaved = 1
+	}
+	if inGrace || (t.mayBeUndone() && t.at.since(t.rotated.At) < undoSize) {
 		done.Streams = [2]int64{
 			min(done.Streams[stdout], t.rotated.At.Streams[stdout]),
 			min(done.Streams[stderr], t.rotated.At.Streams[stderr]),
 		}
 	}
-	done = t.keep(done)
 	t.spool.trim(done)
-	if t.saveFailed || inGrace || done.Streams != t.at.Streams {
-		t.unsaved = 1
-	}
 }
 
 // finish ends a log that has been read to its end.
@@ -233,7 +253,7 @@ func (t *transcoder) finish() {
 			}
 		}
 	}
-	t.rotatedAt = time.Time{}
+	t.finished = true
 	t.save()
 }
 
