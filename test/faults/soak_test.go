@@ -69,15 +69,18 @@ func TestResourcesStayFlat(t *testing.T) {
 	}
 	// The first pods fill the connection pools and caches.
 	churn("warm-up", 2*soakWorkers)
-	n.fillConnectionPool()
 	first := n.footprint()
+	testbed.Eventually(t, "two readings to agree", func() error {
+		previous := first
+		first = n.footprint()
+		return errors.Join(first.beyond(previous), previous.beyond(first))
+	})
 	t.Logf("after the warm-up: %+v", first)
 	for round := 1; round <= soakRounds; round++ {
 		churn(fmt.Sprint("round ", round), lifecycles/soakRounds)
 		t.Logf("after %d pods: %+v", round*(lifecycles/soakRounds), n.footprint())
 	}
 
-	n.fillConnectionPool()
 	testbed.Eventually(t, "the server to hold no more than at first", func() error { return n.footprint().beyond(first) })
 	assert.Less(t, n.footprint().residentKiB, first.residentKiB+32<<10)
 }
@@ -153,6 +156,7 @@ func (n node) descriptors() descriptors {
 // Each figure is the least seen, which leaves out garbage, the scrapes themselves and periodic work.
 func (n node) footprint() footprint {
 	const collections, heap, goroutines = "go_gc_duration_seconds_count", "go_memstats_heap_alloc_bytes", "go_goroutines"
+	n.fillConnectionPool()
 	held, metrics := n.descriptors(), n.metrics()
 	leastHeap, leastGoroutines := metrics[heap], metrics[goroutines]
 	for enough := metrics[collections] + 3; metrics[collections] < enough; {
