@@ -42,10 +42,10 @@ func (s *script) runs(lengths ...int) {
 }
 
 // unseen keeps the watcher from looking, as a busy node does.
-func (s *script) unseen(print func()) {
+func (s *script) unseen(writes func()) {
 	s.follower.manager.watcher.mu.Lock()
 	defer s.follower.manager.watcher.mu.Unlock()
-	print()
+	writes()
 }
 
 // finish returns the log's lines, of both streams.
@@ -89,9 +89,9 @@ func TestOnlyTheOtherStreamRaisesTheAlarm(t *testing.T) {
 	s := newScript(t)
 	w := s.follower.manager.watcher
 	o := s.follower.manager.followers[s.follower][0].order
-	state := func(print func()) (alarms, counted [2]bool) {
+	state := func(writes func()) (alarms, counted [2]bool) {
 		s.unseen(func() {
-			print()
+			writes()
 			w.observe()
 			for stream := range alarms {
 				alarms[stream], counted[stream] = o.alarms[stream].on, o.separators[stream].on

@@ -74,13 +74,13 @@ func (c *logsCounter) requireEachLineOnce(count int) {
 	c.WaitExit()
 	records := testbed.ReadLog(c.t, append(c.rotated, c.LogPath())...)
 	for _, stream := range []string{"stdout", "stderr"} {
-		logsRequireSequence(c.t, testbed.JoinLog(records, stream), 1, count)
+		logsRequireSequence(c.t, testbed.JoinLog(records, stream), count)
 	}
 }
 
-func logsRequireSequence(t *testing.T, text string, first, last int) {
+func logsRequireSequence(t *testing.T, text string, last int) {
 	t.Helper()
-	next := first
+	next := 1
 	for line := range strings.Lines(text) {
 		if line != strconv.Itoa(next)+"\n" {
 			require.Failf(t, "wrong line", "want %d, got %q", next, line)
@@ -220,7 +220,7 @@ func TestLogsBeyondTheSpool(t *testing.T) {
 	stdout, _ := c.Output()
 	lost := endpoint.scrape("/metrics").sum("criserver_log_lost_bytes_total")
 	if !testbed.IsDocker() {
-		logsRequireSequence(t, stdout, 1, lines)
+		logsRequireSequence(t, stdout, lines)
 		assert.Zero(t, lost)
 		kibibytes, err := strconv.Atoi(strings.Fields(n.MustRun("du", "-sk", server.Root))[0])
 		require.NoError(t, err)
@@ -247,7 +247,7 @@ func TestLogsWaitOutAFullDisk(t *testing.T) {
 	n.MustRun("mount", "-o", "remount,size=16m", disk)
 	c.WaitOutput("\n50000\n")
 	stdout, _ := c.Output()
-	logsRequireSequence(t, stdout, 1, 50_000)
+	logsRequireSequence(t, stdout, 50_000)
 }
 
 func TestLogsStayInsideTheirDirectory(t *testing.T) {

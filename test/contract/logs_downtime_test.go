@@ -73,7 +73,7 @@ func TestLogsSurviveAReopenThatIsUndoneLate(t *testing.T) {
 	require.NoError(t, os.Rename(old, c.LogPath()))
 	n.Server.Start()
 	c.signal("end")
-	logsRequireSequence(t, c.stdoutAtExit(), 1, lines)
+	logsRequireSequence(t, c.stdoutAtExit(), lines)
 }
 
 func TestLogsWhileTheDaemonIsDead(t *testing.T) {
@@ -104,7 +104,7 @@ func TestLogsWhileTheDaemonIsDead(t *testing.T) {
 	floods.signal("back")
 
 	assert.Equal(t, "before\nduring\nafter\n", stays.stdoutAtExit())
-	logsRequireSequence(t, floods.stdoutAtExit(), 1, 100_000)
+	logsRequireSequence(t, floods.stdoutAtExit(), 100_000)
 	assert.EqualValues(t, 3, exits.WaitExit().GetExitCode())
 	if testbed.IsDocker() {
 		// The line is lost, unless the shim is so late with the exit that dockerd finds the container running.
