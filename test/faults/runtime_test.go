@@ -45,9 +45,9 @@ func (n node) newScriptedRuntime() scriptedRuntime {
 // on is the same runtime for a subtest.
 func (r scriptedRuntime) on(n node) scriptedRuntime { return scriptedRuntime{n, r.dir} }
 
-func (r scriptedRuntime) runPod(options ...testbed.PodOption) *testbed.Pod {
+func (r scriptedRuntime) runPod() *testbed.Pod {
 	r.n.t.Helper()
-	pod, err := r.n.TryRunPod(r.n.PodConfig(options...), "scripted")
+	pod, err := r.n.TryRunPod(r.n.PodConfig(), "scripted")
 	require.NoError(r.n.t, err)
 	return pod
 }
