@@ -22,7 +22,11 @@ func (s *Service) StopContainer(ctx context.Context, request *runtimeapi.StopCon
 	if err != nil {
 		return &runtimeapi.StopContainerResponse{}, errclass.NotFound.Ignore(err)
 	}
-	return &runtimeapi.StopContainerResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+	run := s.link.Guard
+	if c.view.Load().GetPhase() == statev1.Container_STARTING {
+		run = s.detach // The caller may give up before a start that hangs is interrupted.
+	}
+	return &runtimeapi.StopContainerResponse{}, run(ctx, func(ctx context.Context) error {
 		return s.stopContainer(ctx, c, seconds(request.GetTimeout()))
 	})
 }
@@ -33,14 +37,12 @@ func (s *Service) RemoveContainer(ctx context.Context, request *runtimeapi.Remov
 	if err != nil {
 		return &runtimeapi.RemoveContainerResponse{}, errclass.NotFound.Ignore(err)
 	}
-	return &runtimeapi.RemoveContainerResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
+	return &runtimeapi.RemoveContainerResponse{}, s.detach(ctx, func(ctx context.Context) error {
 		if err := s.stopContainer(ctx, c, 0); err != nil {
 			return err
 		}
 		defer s.interruptContainer(ctx, c, 0)()
-		return c.lock.exclusive(ctx, func() error {
-			return s.detach(ctx, func(ctx context.Context) error { return s.removeLocked(ctx, c) })
-		})
+		return s.removeContainer(ctx, c)
 	})
 }
 
@@ -50,14 +52,9 @@ func seconds(count int64) time.Duration {
 
 // stopContainer holds no lock while it waits, so a shorter grace period can overtake a longer one.
 func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Duration) error {
-	if c.view.Load().GetPhase() == statev1.Container_STARTING {
-		began, done := time.Now(), s.interruptContainer(ctx, c, grace)
-		err := c.lock.exclusive(ctx, func() error { return s.check(ctx, c) })
-		done()
-		if err != nil {
-			return err
-		}
-		grace -= time.Since(began)
+	grace, err := s.settleStart(ctx, c, grace)
+	if err != nil {
+		return err
 	}
 	v := c.view.Load()
 	if !v.running() {
@@ -78,8 +75,19 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 	if err := s.signal(ctx, c, syscall.SIGKILL); err != nil {
 		return err
 	}
-	_, err := s.awaitEnd(ctx, c, nil)
+	_, err = s.awaitEnd(ctx, c, nil)
 	return err
+}
+
+// settleStart waits until the daemon says what became of a start, and interrupts that after the grace period.
+func (s *Service) settleStart(ctx context.Context, c *container, grace time.Duration) (graceLeft time.Duration, err error) {
+	if c.view.Load().GetPhase() != statev1.Container_STARTING {
+		return grace, nil
+	}
+	began := time.Now()
+	defer s.interruptContainer(ctx, c, grace)()
+	err = c.lock.exclusive(ctx, func() error { return s.check(ctx, c) })
+	return grace - time.Since(began), err
 }
 
 func (s *Service) signal(ctx context.Context, c *container, signal syscall.Signal) error {

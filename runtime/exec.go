@@ -7,8 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
-	"sync"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -35,7 +35,7 @@ func (s *Service) exec(ctx context.Context, c *container, command []string, stre
 	if err == nil || refused {
 		_ = os.Remove(marker) // Otherwise the command may still run, and a reconcile makes sure that it has ended.
 	}
-	s.execs.release(marker)
+	s.execsInUse.Delete(marker)
 	if !refused {
 		return code, err
 	}
@@ -62,7 +62,7 @@ const execMarker = "exec."
 // markExec does not fail: where /run is full, a command can only outlive our crash.
 func (s *Service) markExec(c *container, execID string) string {
 	marker := filepath.Join(s.options.RunDir, c.pod.key, execMarker+c.key+"."+execID)
-	s.execs.claim(marker)
+	s.execsInUse.Store(marker, nil)
 	_ = os.WriteFile(marker, nil, 0o600)
 	return marker
 }
@@ -72,36 +72,34 @@ func (s *Service) markExec(c *container, execID string) string {
 func (s *Service) endAbandonedExecs(p *pod, keepMarkers bool) {
 	dir := filepath.Join(s.options.RunDir, p.key)
 	entries, _ := os.ReadDir(dir) // A stopped pod has none.
-	for _, entry := range entries {
-		name, isMarker := strings.CutPrefix(entry.Name(), execMarker)
-		marker := filepath.Join(dir, entry.Name())
-		if !isMarker || !s.execs.claim(marker) {
-			continue
-		}
-		go func() {
-			defer s.execs.release(marker)
-			s.background(func(ctx context.Context) {
-				key, execID, _ := strings.Cut(name, ".")
-				if c := s.registry.containerByKey(key); c != nil && c.view.Load().live() {
-					if err := errclass.NotFound.Ignore(s.backend.EndExec(ctx, s.ref(c), execID)); err != nil {
-						c.log().WithError(err).Debug("Will try again to end an abandoned command")
-						return
-					}
-				}
-				if !keepMarkers {
+	entries = slices.DeleteFunc(entries, func(entry os.DirEntry) bool { return !strings.HasPrefix(entry.Name(), execMarker) })
+	// One at a time for each pod: every probe of a frozen shim leaves a marker.
+	if len(entries) == 0 || !p.endingExecs.CompareAndSwap(false, true) {
+		return
+	}
+	go func() {
+		defer p.endingExecs.Store(false)
+		s.background(func(ctx context.Context) {
+			for _, entry := range entries {
+				marker := filepath.Join(dir, entry.Name())
+				if _, inUse := s.execsInUse.Load(marker); !inUse && s.endExec(ctx, entry.Name()) && !keepMarkers {
 					_ = os.Remove(marker)
 				}
-			})
-		}()
+			}
+		})
+	}()
+}
+
+// endExec reports whether the command that a marker names has surely ended.
+func (s *Service) endExec(ctx context.Context, markerName string) bool {
+	key, execID, _ := strings.Cut(strings.TrimPrefix(markerName, execMarker), ".")
+	c := s.registry.containerByKey(key)
+	if c == nil || !c.view.Load().live() {
+		return true
 	}
+	err := errclass.NotFound.Ignore(s.backend.EndExec(ctx, s.ref(c), execID))
+	if err != nil {
+		c.log().WithError(err).Debug("Will try again to end an abandoned command")
+	}
+	return err == nil
 }
-
-// execSet holds the markers that a goroutine of this process is in charge of.
-type execSet struct{ markers sync.Map }
-
-func (e *execSet) claim(marker string) bool {
-	_, taken := e.markers.LoadOrStore(marker, nil)
-	return !taken
-}
-
-func (e *execSet) release(marker string) { e.markers.Delete(marker) }

@@ -21,7 +21,9 @@ type pod struct {
 	view      atomic.Pointer[podView]
 	// settling marks a pod that the supervisor has locked, or waits to lock.
 	settling atomic.Bool
-	changes  changes
+	// endingExecs marks a pod whose abandoned commands are being ended.
+	endingExecs atomic.Bool
+	changes     changes
 	upkeep
 
 	// containers is guarded by the registry.

@@ -28,11 +28,10 @@ func (s *Service) endPod(ctx context.Context, id string, end func(context.Contex
 	if err != nil {
 		return errclass.NotFound.Ignore(err)
 	}
-	return s.link.Guard(ctx, func(ctx context.Context) error {
+	// The wait for the lock is detached too: crictl gives up after 2 s, before any start is interrupted.
+	return s.detach(ctx, func(ctx context.Context) error {
 		defer s.interruptPod(ctx, p)()
-		return p.lock.exclusive(ctx, func() error {
-			return s.detach(ctx, func(ctx context.Context) error { return end(ctx, p) })
-		})
+		return p.lock.exclusive(ctx, func() error { return end(ctx, p) })
 	})
 }
 

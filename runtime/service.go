@@ -88,7 +88,8 @@ type Service struct {
 	podNames       *reserve.Table
 	containerNames *reserve.Table
 	events         events
-	execs          execSet
+	// execsInUse holds the markers of the commands that a caller is waiting for.
+	execsInUse sync.Map
 
 	// session ends with the current connection. Unlike the link, it is open during the first reconcile.
 	session atomic.Pointer[context.Context]

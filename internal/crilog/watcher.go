@@ -206,9 +206,11 @@ func (w *watcher) poll() {
 	}
 }
 
-// readEvents empties the queue. A buffer that is filled says that more events are waiting.
+// readEvents empties the queue. A buffer that is filled says that more events are waiting. It stops
+// after twice what the queue holds by default, or containers that flood could keep the lock from all others.
 func (w *watcher) readEvents() {
-	for more := true; more; {
+	const mostReads = 16
+	for reads, more := 0, true; more && reads < mostReads; reads++ {
 		n, _ := unix.Read(w.inotify, w.events)
 		w.dispatch(w.events[:max(n, 0)])
 		more = n > len(w.events)/2

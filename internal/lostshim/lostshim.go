@@ -54,8 +54,8 @@ func (g Group) sockets() []string {
 }
 
 // Dismiss deletes a task that the daemon does not have from its shim, and asks that to leave. A shim
-// that still serves another task stays. alone says that the daemon has no other task in the group.
-func (g Group) Dismiss(ctx context.Context, id string, alone bool) {
+// that still serves another task stays. alone says whether the daemon has no other task in the group.
+func (g Group) Dismiss(ctx context.Context, id string, alone func() bool) {
 	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, g.Namespace), answerPatience, errSilent)
 	defer cancel()
 	for _, socket := range g.sockets() {
@@ -77,7 +77,7 @@ func (g Group) Dismiss(ctx context.Context, id string, alone bool) {
 	// One whose bundle was deleted as it started waits for its log for ever. It holds the group's socket, so
 	// each later task of the group would wait for it. Silence alone proves nothing: a shim that is merely slow
 	// may hold the exit of another task.
-	if alone && errors.Is(context.Cause(ctx), errSilent) {
+	if errors.Is(context.Cause(ctx), errSilent) && alone() {
 		g.kill(func(_ int, args []string) bool { return hasFlag(args, "-id", id) })
 	}
 }

@@ -39,21 +39,21 @@ func (p *Plugins) UpdatingPod(ctx context.Context, pod *statev1.Pod, overhead, r
 
 // UpdatedPod follows UpdatingPod.
 func (p *Plugins) UpdatedPod(ctx context.Context, pod *statev1.Pod) {
-	p.tell("PostUpdatePodSandbox", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "PostUpdatePodSandbox", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.PostUpdatePodSandbox(ctx, &api.PostUpdatePodSandboxRequest{Pod: podOf(pod)})
 	})
 }
 
 // StopPod comes after the pod's containers have stopped, and before its network goes.
 func (p *Plugins) StopPod(ctx context.Context, pod *statev1.Pod) {
-	p.tell("StopPodSandbox", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "StopPodSandbox", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.StopPodSandbox(ctx, &api.StopPodSandboxRequest{Pod: podOf(pod)})
 	})
 }
 
 // RemovePod reports a removed pod.
 func (p *Plugins) RemovePod(ctx context.Context, pod *statev1.Pod) {
-	p.tell("RemovePodSandbox", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "RemovePodSandbox", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.RemovePodSandbox(ctx, &api.RemovePodSandboxRequest{Pod: podOf(pod)})
 	})
 }
@@ -101,7 +101,7 @@ func (p *Plugins) adjust(spec *specs.Spec, adjustment *api.ContainerAdjustment) 
 
 // Created follows Creating.
 func (p *Plugins) Created(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
-	p.tell("PostCreateContainer", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "PostCreateContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.PostCreateContainer(ctx, &api.PostCreateContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
 	})
 }
@@ -115,7 +115,7 @@ func (p *Plugins) Starting(ctx context.Context, pod *statev1.Pod, record *statev
 
 // Started follows Starting.
 func (p *Plugins) Started(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
-	p.tell("PostStartContainer", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "PostStartContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.PostStartContainer(ctx, &api.PostStartContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
 	})
 }
@@ -141,14 +141,14 @@ func (p *Plugins) Updating(ctx context.Context, pod *statev1.Pod, record *statev
 
 // Updated follows Updating.
 func (p *Plugins) Updated(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
-	p.tell("PostUpdateContainer", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "PostUpdateContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.PostUpdateContainer(ctx, &api.PostUpdateContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
 	})
 }
 
 // Stopped reports an exit, and returns the plugins' updates to other containers.
 func (p *Plugins) Stopped(ctx context.Context, pod *statev1.Pod, record *statev1.Container) (others []Update) {
-	p.tell("StopContainer", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "StopContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		response, err := nri.StopContainer(ctx, &api.StopContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
 		if err == nil {
 			others, err = updatesOf(response.GetUpdate())
@@ -163,7 +163,7 @@ func (p *Plugins) Removed(ctx context.Context, pod *statev1.Pod, record *statev1
 	if record.GetPhase() != statev1.Container_EXITED {
 		others = p.Stopped(ctx, pod, record)
 	}
-	p.tell("RemoveContainer", func(nri *adaptation.Adaptation) error {
+	p.tell(ctx, "RemoveContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
 		return nri.RemoveContainer(ctx, &api.RemoveContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
 	})
 	return others

@@ -93,9 +93,10 @@ func (p *Plugins) call(event string, hook func(*adaptation.Adaptation) error) er
 	return nil
 }
 
-// tell is call for an event that has happened, which a plugin cannot refuse.
-func (p *Plugins) tell(event string, hook func(*adaptation.Adaptation) error) {
-	if err := p.call(event, hook); err != nil {
+// tell is call for an event that has happened, which a plugin cannot refuse. It is told only once, so
+// the end of ctx does not cut it short; requestLimit does.
+func (p *Plugins) tell(ctx context.Context, event string, hook func(context.Context, *adaptation.Adaptation) error) {
+	if err := p.call(event, func(nri *adaptation.Adaptation) error { return hook(context.WithoutCancel(ctx), nri) }); err != nil {
 		logrus.WithError(err).Warn("Ignoring an NRI plugin's error")
 	}
 }

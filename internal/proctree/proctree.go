@@ -66,8 +66,13 @@ func KillRuntime(containerID string) error {
 	return err
 }
 
-// commandLine returns at least one word, which is empty for a process that has ended.
+// commandLine returns one empty word for a process that has ended, or is outside the node's mount
+// namespace. Reading a container's would hang while that waits for a page of a dead filesystem.
 func commandLine(pid int) []string {
+	own, _ := os.Readlink("/proc/self/ns/mnt")
+	if its, _ := os.Readlink(procFile(pid, "ns/mnt")); its != own {
+		return []string{""}
+	}
 	cmdline, _ := os.ReadFile(procFile(pid, "cmdline"))
 	return strings.Split(strings.TrimSuffix(string(cmdline), "\x00"), "\x00")
 }

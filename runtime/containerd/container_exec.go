@@ -216,9 +216,12 @@ func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) e
 	e := &execution{daemon: daemon, sandboxed: p.sandboxed, request: &tasksapi.ExecProcessRequest{ContainerID: c.id, ExecID: execID}}
 	if status := process.GetStatus(); status != task.Status_CREATED && status != task.Status_STOPPED {
 		e.kill(ctx, int(process.GetPid()))
+		if _, err := daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id, ExecID: execID}); err != nil {
+			return failure("wait for the command to die", err)
+		}
 	}
-	e.delete(ctx)
-	return nil
+	_, err = daemon.tasks.DeleteProcess(ctx, &tasksapi.DeleteProcessRequest{ContainerID: c.id, ExecID: execID})
+	return failure("delete the command", err)
 }
 
 func (e *execution) feed(ctx context.Context, stdin *os.File) {
@@ -235,13 +238,16 @@ func (e *execution) kill(ctx context.Context, pid int) {
 	if !e.sandboxed && proctree.Kill(pid, e.request.GetContainerID()) == nil {
 		return
 	}
-	_, _ = e.daemon.tasks.Kill(context.WithoutCancel(ctx), &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
+	ctx, cancel := detach(ctx)
+	defer cancel()
+	_, _ = e.daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
 }
 
 // delete makes the shim forget the command. The shim first waits a while for background children
 // to close their output, and must not block on a full FIFO meanwhile.
 func (e *execution) delete(ctx context.Context) {
-	ctx = context.WithoutCancel(ctx)
+	ctx, cancel := detach(ctx)
+	defer cancel()
 	for _, output := range e.outputs {
 		go output.discardRest()
 	}

@@ -196,7 +196,7 @@ func (b *Backend) drain(ctx context.Context, daemon *connection, c *container, p
 	if seen.drained || p.pause {
 		return nil
 	}
-	if seen.launch != nil && seen.launch.Shim.awaitOutput(ctx) {
+	if seen.launch != nil && seen.launch.Shim.awaitOutput(ctx, func() bool { return b.shims.mayDelete(p.podID, c.id) }) {
 		c.rescueOutput(b.life)
 	} else {
 		c.saveExit()

@@ -147,7 +147,7 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 // deleteTask asks even if there is no task: containerd 1.6, killed during a create, keeps a shim with
 // none until it is told to delete it.
 func (b *Backend) deleteTask(ctx context.Context, daemon *connection, c *container, p *plan, hasTask bool) error {
-	leave, alone, err := b.shims.enterDelete(ctx, p.podID, c.id)
+	leave, err := b.shims.enterDelete(ctx, p.podID, c.id)
 	if err != nil {
 		return fmt.Errorf("another container of the pod is still starting: %w", err)
 	}
@@ -157,7 +157,7 @@ func (b *Backend) deleteTask(ctx context.Context, daemon *connection, c *contain
 	}
 	if !p.sandboxed {
 		killStrays(ctx, c, p)
-		b.shimGroup(p.podID).Dismiss(ctx, c.id, alone)
+		b.shimGroup(p.podID).Dismiss(ctx, c.id, func() bool { return b.shims.alone(p.podID, c.id) })
 	}
 	removeCgroup(p.cgroupsPath, c.id)
 	return nil

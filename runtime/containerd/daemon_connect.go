@@ -33,6 +33,8 @@ type connection struct {
 	events  eventsapi.EventsClient
 	// criPlugin is set while containerd's own CRI plugin runs.
 	criPlugin bool
+	// probed is what each handler can do, by its name.
+	probed map[string]backend.Handler
 }
 
 // Connect implements backend.Daemon. Every connection shares one gRPC client, which finds a restarted

@@ -58,7 +58,7 @@ func (b *Backend) probe(ctx context.Context, daemon *connection) (*backend.Facts
 	}
 	plugins := pluginList(reply.GetPlugins())
 	_, err = plugins.find(servicePlugins, "cri")
-	daemon.criPlugin = err == nil
+	daemon.criPlugin, daemon.probed = err == nil, map[string]backend.Handler{}
 
 	facts := &backend.Facts{Version: version.Version, APIVersion: "v1", KeepsContainers: true, MountOptions: true}
 	for _, name := range slices.Sorted(maps.Keys(b.handlers)) {
@@ -74,10 +74,14 @@ func (b *Backend) probe(ctx context.Context, daemon *connection) (*backend.Facts
 		probed, lacks, err := handler.probe(b.scope(ctx), daemon, snapshotter.GetCapabilities())
 		if errors.Is(err, errNoAnswer) {
 			facts.Incomplete = true
-			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q has not yet said which features it has.", name))
+			if earlier := b.current.Load(); earlier != nil && earlier.probed[name].Name == name {
+				probed = earlier.probed[name]
+			}
+			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q is slow to say which features it has.", name))
 		} else if err != nil {
 			return nil, err
 		}
+		daemon.probed[name] = probed
 		facts.Handlers = append(facts.Handlers, probed)
 		if name == "" {
 			facts.ImageDir = plugins.snapshotDir(snapshotter)

@@ -1,6 +1,7 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,6 @@ import (
 	"path"
 	"slices"
 	"strconv"
-	"sync"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
@@ -17,6 +17,8 @@ import (
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/typeurl/v2"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -95,9 +97,13 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 	if err != nil {
 		return nil, err
 	}
-	listed, err := daemon.list(ctx, b.awaited, b.ownerFilter())
+	listed, err := daemon.list(ctx, b.ownerFilter())
 	// Other clients copy an image's labels to their containers, and an image may have been made from one of ours.
 	listed = slices.DeleteFunc(listed, func(entry backend.Listed) bool { return entry.ID != entry.Labels[backend.LabelKey] })
+	// A task that is slow to answer stays Running, which makes the core do nothing but inspect it.
+	asking, cancel := context.WithTimeout(ctx, slowAnswer)
+	defer cancel()
+	_ = daemon.learnPhases(asking, listed, b.awaited)
 	for _, entry := range listed {
 		if entry.Phase != backend.Running {
 			continue
@@ -107,7 +113,7 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 			b.await(c)
 		}
 	}
-	return listed, err
+	return listed, cmp.Or(err, ctx.Err())
 }
 
 // awaited reports whether a container runs, and a wait will tell us when it no longer does.
@@ -126,7 +132,11 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	filters := []string{"labels." + strconv.Quote(labelKind) + notOurs, "labels." + strconv.Quote(backend.LabelOwner) + notOurs}
 	var names []string
 	for namespace := range map[string]bool{kubernetesNamespace: true, b.options.Namespace: true} {
-		listed, err := daemon.list(namespaces.WithNamespace(ctx, namespace), b.awaited, filters...)
+		ctx := namespaces.WithNamespace(ctx, namespace)
+		listed, err := daemon.list(ctx, filters...)
+		if err == nil {
+			err = daemon.learnPhases(ctx, listed, b.awaited)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -154,7 +164,7 @@ func (b *Backend) ownerFilter() string {
 }
 
 // list returns the containers that match any filter. Their specs would not fit in one message.
-func (daemon *connection) list(ctx context.Context, awaited func(id string) bool, filters ...string) ([]backend.Listed, error) {
+func (daemon *connection) list(ctx context.Context, filters ...string) ([]backend.Listed, error) {
 	stream, err := daemon.records.ListStream(ctx, &containersapi.ListContainersRequest{Filters: filters})
 	if err != nil {
 		return nil, failure("list containers", err)
@@ -171,30 +181,31 @@ func (daemon *connection) list(ctx context.Context, awaited func(id string) bool
 		record := message.GetContainer()
 		listed = append(listed, backend.Listed{ID: record.GetID(), Labels: record.GetLabels(), CreatedAt: record.GetCreatedAt().AsTime()})
 	}
-	// Each task is asked for by itself. containerd's own list asks the shims of all clients in turn, waits
-	// 2 s for each task of a slow one, and then leaves that task out (addTasks in plugins/services/tasks/local.go).
-	asking, cancel := context.WithTimeout(ctx, slowAnswer)
-	defer cancel()
-	var asked sync.WaitGroup
-	for i := range listed {
-		entry := &listed[i]
-		if entry.Phase = backend.Running; !awaited(entry.ID) {
-			asked.Go(func() { entry.Phase = daemon.phase(asking, entry.ID) })
-		}
-	}
-	asked.Wait()
-	return listed, ctx.Err()
+	return listed, nil
 }
 
-// phase says Running of a task whose state it cannot learn, which makes no caller do anything unsafe.
-func (daemon *connection) phase(ctx context.Context, id string) backend.Phase {
-	reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: id})
-	switch status := reply.GetProcess().GetStatus(); {
-	case absent(err), status == task.Status_CREATED:
-		return backend.Created
-	case status == task.Status_STOPPED:
-		return backend.Exited
-	default:
-		return backend.Running
+// learnPhases asks for each task by itself. containerd's own list asks the shims of all clients in turn,
+// waits 2 s for each task of a slow one, and then leaves that task out (addTasks in
+// plugins/services/tasks/local.go). A task whose state is not learned is taken to be running.
+func (daemon *connection) learnPhases(ctx context.Context, listed []backend.Listed, awaited func(id string) bool) error {
+	var asked errgroup.Group
+	for i := range listed {
+		entry := &listed[i]
+		if entry.Phase = backend.Running; awaited(entry.ID) {
+			continue
+		}
+		asked.Go(func() error {
+			reply, err := daemon.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: entry.ID})
+			switch status := reply.GetProcess().GetStatus(); {
+			case absent(err), status == task.Status_CREATED:
+				entry.Phase = backend.Created
+			case status == task.Status_STOPPED:
+				entry.Phase = backend.Exited
+			case daemonCode(err) == codes.Unavailable:
+				return failure("ask for a task", err)
+			}
+			return ctx.Err()
+		})
 	}
+	return asked.Wait()
 }

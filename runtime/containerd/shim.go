@@ -127,13 +127,14 @@ func (s shim) finishingOutput() (finishing bool) {
 
 // awaitOutput reports whether the shim has closed an ended task's outputs. It waits for as long as
 // the shim is only behind, but briefly where a process outside the container may hold a stream open.
-func (s shim) awaitOutput(ctx context.Context) bool {
+// It also waits while the task cannot be deleted, since that is the only other way to see the output's end.
+func (s shim) awaitOutput(ctx context.Context, mayDelete func() bool) bool {
 	const patience = 250 * time.Millisecond
 	if len(s.Outputs) == 0 {
 		return false
 	}
 	return poll(ctx, patience, s.closedOutput) ||
-		waitFor(ctx, func() bool { return !s.finishingOutput() }) == nil && s.closedOutput()
+		waitFor(ctx, func() bool { return s.closedOutput() || !s.finishingOutput() && mayDelete() }) == nil && s.closedOutput()
 }
 
 // closedOutput reports whether the shim has closed all of Outputs.

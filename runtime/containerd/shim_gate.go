@@ -27,6 +27,8 @@ func (g *shimGate) hasTaskBesides(id string) bool {
 	return len(g.tasks) > 1 || len(g.tasks) == 1 && !g.tasks[id]
 }
 
+func (g *shimGate) admitsDeletion(id string) bool { return g.creating == 0 || g.hasTaskBesides(id) }
+
 func (g *shimGates) with(podID string, use func(*shimGate)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -72,17 +74,27 @@ func (g *shimGates) enterCreate(ctx context.Context, podID, id string, listening
 	}, err
 }
 
-// enterDelete also reports whether the pod has no other task.
-func (g *shimGates) enterDelete(ctx context.Context, podID, id string) (leave func(), alone bool, err error) {
+// alone reports whether the pod has no other task.
+func (g *shimGates) alone(podID, id string) (alone bool) {
+	g.with(podID, func(gate *shimGate) { alone = !gate.hasTaskBesides(id) })
+	return alone
+}
+
+// mayDelete reports whether a deletion would go ahead at once.
+func (g *shimGates) mayDelete(podID, id string) (open bool) {
+	g.with(podID, func(gate *shimGate) { open = gate.admitsDeletion(id) })
+	return open
+}
+
+func (g *shimGates) enterDelete(ctx context.Context, podID, id string) (leave func(), err error) {
 	err = waitFor(ctx, func() (entered bool) {
 		g.with(podID, func(gate *shimGate) {
-			alone = !gate.hasTaskBesides(id)
-			if entered = !alone || gate.creating == 0; entered {
+			if entered = gate.admitsDeletion(id); entered {
 				delete(gate.tasks, id)
 				gate.deleting++
 			}
 		})
 		return entered
 	})
-	return func() { g.with(podID, func(gate *shimGate) { gate.deleting-- }) }, alone, err
+	return func() { g.with(podID, func(gate *shimGate) { gate.deleting-- }) }, err
 }

@@ -28,7 +28,7 @@ func (d *daemon) clearDebris(ctx context.Context, saved record, id string) {
 	if d.underlay != nil {
 		err = d.underlay.removeTask(ctx, id)
 		shim := d.underlay.shimGroup(cmp.Or(saved.ShimGroup, id))
-		shim.Dismiss(ctx, id, saved.ShimGroup == "" || saved.Pause)
+		shim.Dismiss(ctx, id, func() bool { return saved.ShimGroup == "" || saved.Pause })
 		if saved.ShimGroup == "" {
 			shim.End(ctx)
 		}

@@ -28,6 +28,8 @@ const (
 	drainPatience = 5 * time.Second
 	// cancelPatience is how long a cancelled call waits for the kill, which then goes on without it.
 	cancelPatience = 500 * time.Millisecond
+	// killLimit keeps the kills of a frozen container's probes from piling up. The core ends such a command later.
+	killLimit = time.Minute
 )
 
 // execution is one exec in a container.
@@ -141,7 +143,8 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 // kill kills the command and its children, for which Docker has no request. If the command had
 // exited by itself, it returns how.
 func (e execution) kill(ctx context.Context) *container.ExecInspect {
-	ctx = context.WithoutCancel(ctx)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), killLimit)
+	defer cancel()
 	// Docker answers our start request before it starts the process.
 	state, err := e.inspectUntil(ctx, hasStarted)
 	if err == nil && state.Running && errors.Is(syscall.Kill(state.Pid, 0), syscall.ESRCH) {

@@ -45,6 +45,9 @@ func TestHungStartIsInterrupted(t *testing.T) {
 			assert.Empty(n.t, leases())
 		}},
 		{"create", "RemovePodSandbox", func(_ node, c *testbed.Container) { c.Pod.Remove() }},
+		{"create", "a caller that gives up as soon as crictl does", func(n node, c *testbed.Container) {
+			n.waitUntil("the pod to be removed", func() bool { return n.removePod(n.shortly(), c.Pod.ID) == nil })
+		}},
 		{"create", "the next server", func(n node, c *testbed.Container) {
 			n.Server.Kill()
 			n.Server.Start()
