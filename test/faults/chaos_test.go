@@ -116,7 +116,7 @@ func (c *chaos) run(seed uint64, kills, freezes int) {
 		c.failedStarts.Load(), c.lostExits.count(), c.cutLogs.count())
 	// Each takes a kill within a moment of an exit, so it must stay the exception.
 	assert.LessOrEqual(t, c.lostExits.count(), 2+c.doubleKills.Load()/5, "kills that lost an exit")
-	assert.LessOrEqual(t, c.cutLogs.count(), 2+c.daemonKills.Load()/2, "kills that cut a log")
+	assert.LessOrEqual(t, c.cutLogs.count(), 2+c.daemonKills.Load()/5, "kills that cut a log")
 
 	n.requireListed(1, 1)
 	n.requireUntouched(witness, pid)
