@@ -2,7 +2,10 @@ package docker
 
 import (
 	"context"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	contentapi "github.com/containerd/containerd/api/services/content/v1"
@@ -10,9 +13,10 @@ import (
 
 // HeldUpPulls implements backend.ImageStore.
 //
-// The classic store says "Waiting" of a layer that is behind max-concurrent-downloads. The containerd
-// store has had that limit since Docker 29.7 (daemon/containerd/image_pull.go in moby), and says
-// nothing: any download that advances may hold the slot that a silent pull waits for.
+// Docker does not reliably say that a layer is behind max-concurrent-downloads, so any download that
+// advances may hold the slot that a silent pull waits for. The classic store can drop its "Waiting"
+// (broadcast in distribution/xfer/transfer.go in moby). The containerd store has had the limit since
+// Docker 29.7 (daemon/containerd/image_pull.go), and says nothing.
 func (b *Backend) HeldUpPulls(ctx context.Context, since time.Time) (bool, error) {
 	d, err := b.daemon()
 	if err != nil {
@@ -20,6 +24,9 @@ func (b *Backend) HeldUpPulls(ctx context.Context, since time.Time) (bool, error
 	}
 	if _, err := d.ping(ctx); err != nil {
 		return false, err
+	}
+	if !d.usesContainerdStore() {
+		return d.classicDownloadAdvanced(since), nil
 	}
 	ctx, known := d.inStore(ctx)
 	if !known {
@@ -32,4 +39,17 @@ func (b *Backend) HeldUpPulls(ctx context.Context, since time.Time) (bool, error
 		return download.GetUpdatedAt().AsTime().After(since)
 	})
 	return advanced && !d.releasedBefore("29.7"), ctx.Err()
+}
+
+// classicDownloadAdvanced looks at the files that layers are downloaded into (createDownloadFile in
+// distribution/pull_v2.go in moby), since no API lists the classic store's downloads.
+func (d *daemon) classicDownloadAdvanced(since time.Time) bool {
+	entries, _ := os.ReadDir(filepath.Join(d.info.DockerRootDir, "tmp"))
+	return slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		if !strings.HasPrefix(entry.Name(), "GetImageBlob") {
+			return false
+		}
+		info, err := entry.Info()
+		return err == nil && info.ModTime().After(since)
+	})
 }

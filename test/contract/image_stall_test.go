@@ -35,27 +35,40 @@ func imagePullOutlastsAFrozenServer(t *testing.T) {
 }
 
 func TestDockerPullThatWaitsItsTurnIsNotStalled(t *testing.T) {
-	onDockerNode(t, func(n *testbed.Node) {
-		const size = 32 << 20
-		deadline := fmt.Sprint("--image-pull-progress-deadline=", imageStallLimit)
-		ahead, behind := imageOfSize(n, size), imageOfSize(n, 1<<20)
-		n.Registry.Slow(ahead.Layer, 1<<20)
-		var server *testbed.Server
-		release := func() {}
-		if testbed.IsLatest() {
-			// This Docker's containerd store has no queue yet. A layer that gets no bytes is reported just as a queued one is.
-			server, release = dockerPosingAs(t, n, "29.7.0", 55, deadline), n.Registry.Stall(behind.Layer)
-		} else {
+	deadline := fmt.Sprint("--image-pull-progress-deadline=", imageStallLimit)
+	t.Run("behind Docker's limit", func(t *testing.T) {
+		onDockerNode(t, func(n *testbed.Node) {
 			n.Daemon.Reconfigure(testbed.DaemonConfig{Settings: map[string]json.RawMessage{"max-concurrent-downloads": []byte("1")}})
-			server = netOwnServer(n, deadline)
-		}
-		first := imagePullInBackground(t, n.Client, ahead.Ref)
-		imageWaitDownloads(t, n, ahead.Layer, 1)
-		second := imagePullInBackground(t, server.Client, behind.Ref)
-		time.Sleep(imageStallLimit + 2*time.Second)
-		release()
-		n.Registry.Slow(ahead.Layer, 0)
-		require.NoError(t, <-first)
-		require.NoError(t, <-second)
+			imagePullBehindASlowOne(t, n, netOwnServer(n, deadline), imageOfSize(n, 1<<20), func() {})
+		})
 	})
+	// A layer that gets no bytes is reported just as a queued one is when Docker does not say "Waiting".
+	t.Run("when Docker does not say so", func(t *testing.T) {
+		onDockerNode(t, func(n *testbed.Node) {
+			var server *testbed.Server
+			if testbed.IsLatest() {
+				// This Docker's containerd store has no queue yet.
+				server = dockerPosingAs(t, n, "29.7.0", 55, deadline)
+			} else {
+				server = netOwnServer(n, deadline)
+			}
+			behind := imageOfSize(n, 1<<20)
+			imagePullBehindASlowOne(t, n, server, behind, n.Registry.Stall(behind.Layer))
+		})
+	})
+}
+
+// imagePullBehindASlowOne has server pull an image while another download goes on for longer than the deadline.
+func imagePullBehindASlowOne(t *testing.T, n *testbed.Node, server *testbed.Server, behind testbed.PushedImage, release func()) {
+	t.Helper()
+	ahead := imageOfSize(n, 32<<20)
+	n.Registry.Slow(ahead.Layer, 1<<20)
+	first := imagePullInBackground(t, n.Client, ahead.Ref)
+	imageWaitDownloads(t, n, ahead.Layer, 1)
+	second := imagePullInBackground(t, server.Client, behind.Ref)
+	time.Sleep(imageStallLimit + 2*time.Second)
+	release()
+	n.Registry.Slow(ahead.Layer, 0)
+	require.NoError(t, <-first)
+	require.NoError(t, <-second)
 }
