@@ -16,8 +16,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -26,8 +28,9 @@ import (
 var (
 	apiPrefix = regexp.MustCompile(`^/v[0-9.]+`)
 	daemonID  = regexp.MustCompile(`[0-9a-f]{64}`)
-	// errDaemonDead, from a hook, closes Docker's connection with no answer.
-	errDaemonDead = errors.New("the daemon is dead")
+	// errDaemonDead, from a hook, closes Docker's connection with no answer. A call to containerd gets
+	// the code that gRPC gives a broken connection.
+	errDaemonDead = status.Error(codes.Unavailable, "the daemon is dead")
 )
 
 type roundTripper func(*http.Request) (*http.Response, error)
