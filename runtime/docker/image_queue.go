@@ -3,7 +3,6 @@ package docker
 import (
 	"context"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -44,7 +43,7 @@ func (b *Backend) HeldUpPulls(ctx context.Context, since time.Time) (bool, error
 // classicDownloadAdvanced looks at the files that layers are downloaded into (createDownloadFile in
 // distribution/pull_v2.go in moby), since no API lists the classic store's downloads.
 func (d *daemon) classicDownloadAdvanced(since time.Time) bool {
-	entries, _ := os.ReadDir(filepath.Join(d.info.DockerRootDir, "tmp"))
+	entries, _ := os.ReadDir(d.tempDir())
 	return slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
 		if !strings.HasPrefix(entry.Name(), "GetImageBlob") {
 			return false

@@ -59,7 +59,7 @@ func (d *daemon) sweepCreates(ctx context.Context, unanswered []time.Time) {
 // startTime goes by a directory that dockerd makes anew at each start. It is early, or zero, where that cannot tell.
 func (d *daemon) startTime() time.Time {
 	var stat unix.Statx_t
-	err := unix.Statx(unix.AT_FDCWD, filepath.Join(d.info.DockerRootDir, "tmp"), 0, unix.STATX_BTIME, &stat)
+	err := unix.Statx(unix.AT_FDCWD, d.tempDir(), 0, unix.STATX_BTIME, &stat)
 	if err != nil || stat.Mask&unix.STATX_BTIME == 0 {
 		return time.Time{}
 	}

@@ -24,6 +24,11 @@ func (d *daemon) usesContainerdStore() bool {
 	return slices.Contains(d.info.DriverStatus, [2]string{"driver-type", snapshotterPlugin})
 }
 
+// tempDir is where dockerd keeps temporary files, unless DOCKER_TMPDIR moves them.
+func (d *daemon) tempDir() string {
+	return filepath.Join(d.info.DockerRootDir, "tmp")
+}
+
 // imageDir returns a directory on the filesystem that holds images and writable layers.
 func (d *daemon) imageDir(ctx context.Context) string {
 	candidates := []string{filepath.Join(d.info.DockerRootDir, d.info.Driver)}
