@@ -111,7 +111,10 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 	// Taken before the request, so that a removal meanwhile forgets it for good.
 	known := b.containers.get(ref.ID)
 	known.witnessInto(ref.Dir)
+	// For an exit that we did not hear of.
+	look := time.AfterFunc(slowInspect, func() { d.underlay.killSurvivors(ctx, ref) })
 	inspected, err := d.inspect(ctx, ref.ID)
+	look.Stop()
 	if err != nil {
 		if errors.Is(err, errclass.NotFound) {
 			b.containers.forget(ref.ID)

@@ -5,10 +5,16 @@ import (
 	"os"
 	"time"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/proctree"
 )
+
+// slowInspect is how long Docker may hold a container's lock before we look for survivors.
+const slowInspect = time.Second
 
 // strays are the processes in a container, of which Docker says that it has none. A daemon that is
 // killed during a start can forget them, and they would run on beside kubelet's replacement.
@@ -23,6 +29,31 @@ func (r record) strays(id string) []int {
 
 func (r record) killStrays(ctx context.Context, id string) {
 	proctree.KillListed(ctx, id, func() []int { return r.strays(id) })
+}
+
+// killSurvivors kills what has outlived the main process in a shared PID namespace. The shim does not,
+// if that process ends before its start is answered (preStart in containerd's
+// cmd/containerd-shim-runc-v2/task/service.go). dockerd then waits for the output to close, and holds
+// the container's lock meanwhile (handleContainerExit in moby's daemon/monitor.go).
+func (u *underlay) killSurvivors(ctx context.Context, ref backend.Ref) {
+	if u == nil {
+		return
+	}
+	saved := loadRecord(ref)
+	proctree.KillListed(ctx, ref.ID, func() []int {
+		// Listed first, so that none is of a run that begins after the answer.
+		pids := saved.strays(ref.ID)
+		if len(pids) == 0 || !u.hasStopped(ctx, ref.ID) {
+			return nil
+		}
+		return pids
+	})
+}
+
+// hasStopped is false for a task that containerd does not have, since it may be creating it.
+func (u *underlay) hasStopped(ctx context.Context, id string) bool {
+	reply, _ := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id})
+	return reply.GetProcess().GetStatus() == task.Status_STOPPED
 }
 
 // hasRun looks for traces of a start that do not depend on Docker's memory.

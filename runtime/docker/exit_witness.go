@@ -31,15 +31,17 @@ func (r *remembered) witnessInto(dir string) {
 	r.dir = dir
 }
 
-func (r *remembered) witness(exit witnessedExit) {
+// witness saves the exit, and returns the container's directory if that is known.
+func (r *remembered) witness(exit witnessedExit) (dir string) {
 	r.witnessing.Lock()
 	defer r.witnessing.Unlock()
 	if r.dir == "" {
-		return
+		return ""
 	}
 	if err := exitNote.Save(r.dir, exit); err != nil {
 		logrus.WithError(err).Debug("Only Docker will remember this exit")
 	}
+	return r.dir
 }
 
 // withWitnessedExit corrects an exit that Docker may have lost.

@@ -11,6 +11,8 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/criserver/criserver/internal/backend"
 )
 
 const (
@@ -44,11 +46,11 @@ func (u *underlay) subscribe(ctx context.Context, ours *containerCache) error {
 		if err != nil {
 			return err
 		}
-		ours.hear(envelope)
+		u.hear(ctx, ours, envelope)
 	}
 }
 
-func (c *containerCache) hear(envelope *types.Envelope) {
+func (u *underlay) hear(ctx context.Context, ours *containerCache, envelope *types.Envelope) {
 	payload := envelope.GetEvent().GetValue()
 	switch envelope.GetTopic() {
 	case topicCreate:
@@ -56,7 +58,7 @@ func (c *containerCache) hear(envelope *types.Envelope) {
 		if proto.Unmarshal(payload, &created) != nil || created.GetPid() == 0 {
 			return
 		}
-		if known := c.peek(created.GetContainerID()); known != nil {
+		if known := ours.peek(created.GetContainerID()); known != nil {
 			if made := known.made.Swap(nil); made != nil {
 				(*made)(int(created.GetPid()))
 			}
@@ -67,8 +69,10 @@ func (c *containerCache) hear(envelope *types.Envelope) {
 		if proto.Unmarshal(payload, &exit) != nil || exit.GetID() != exit.GetContainerID() {
 			return
 		}
-		if known := c.peek(exit.GetContainerID()); known != nil {
-			known.witness(witnessedExit{Code: int32(exit.GetExitStatus()), At: exit.GetExitedAt().AsTime()})
+		if known := ours.peek(exit.GetContainerID()); known != nil {
+			if dir := known.witness(witnessedExit{Code: int32(exit.GetExitStatus()), At: exit.GetExitedAt().AsTime()}); dir != "" {
+				go u.killSurvivors(ctx, backend.Ref{ID: exit.GetContainerID(), Dir: dir})
+			}
 		}
 	}
 }
