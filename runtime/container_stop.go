@@ -72,6 +72,7 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 		}
 	}
 	c.noteKill()
+	defer interruptExecs(ctx, c)()
 	if err := s.signal(ctx, c, syscall.SIGKILL); err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/criserver/criserver/internal/proctree"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -72,6 +73,17 @@ func (s *Service) interruptPod(ctx context.Context, p *pod) (done func()) {
 			s.backend.AbortStart(ctx, s.pauseRef(v))
 		}
 		p.changes.cancel(func(*container) bool { return giveUp })
+	})
+}
+
+// interruptExecs kills the OCI runtime wherever it hangs in starting a command in a container that is being
+// killed. The shim reports no exit until those runs end (handleInitExit in containerd's
+// cmd/containerd-shim-runc-v2/task/service.go).
+func interruptExecs(ctx context.Context, c *container) (done func()) {
+	return keepAborting(ctx, 0, func(context.Context, bool) {
+		if err := proctree.KillRuntimeExecs(c.view.Load().GetId()); err != nil {
+			c.log().WithError(err).Warn("The OCI runtime was not killed")
+		}
 	})
 }
 

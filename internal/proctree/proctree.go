@@ -48,17 +48,22 @@ func KillListed(ctx context.Context, containerID string, list func() []int) {
 	}
 }
 
-// KillRuntime kills each run of the OCI runtime that is creating or starting the container, with its
-// descendants. A shim names the container last on such a command line, and a log in its bundle
-// (NewRunc in containerd's cmd/containerd-shim-runc-v2/process/init.go).
-func KillRuntime(containerID string) error {
+// KillRuntime kills each run of the OCI runtime that is creating or starting the container, with its descendants.
+func KillRuntime(containerID string) error { return killRuntime(containerID, "create", "start") }
+
+// KillRuntimeExecs kills each run of the OCI runtime that is starting a command in the container.
+func KillRuntimeExecs(containerID string) error { return killRuntime(containerID, "exec") }
+
+// killRuntime goes by the command line, on which a shim names the container last, and a log in its
+// bundle (NewRunc in containerd's cmd/containerd-shim-runc-v2/process/init.go).
+func killRuntime(containerID string, verbs ...string) error {
 	if containerID == "" {
 		return nil
 	}
 	processes, err := listProcesses()
 	for _, p := range processes {
 		args := commandLine(p.pid)
-		if args[len(args)-1] == containerID && (slices.Contains(args, "create") || slices.Contains(args, "start")) &&
+		if args[len(args)-1] == containerID && slices.ContainsFunc(args, func(arg string) bool { return slices.Contains(verbs, arg) }) &&
 			slices.ContainsFunc(args, func(arg string) bool { return strings.HasSuffix(arg, "/"+containerID+"/log.json") }) {
 			err = errors.Join(err, kill(p.pid, func(int) bool { return true }))
 		}

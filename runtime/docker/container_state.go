@@ -113,7 +113,7 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 	known.witnessInto(ref.Dir)
 	// For an exit that we did not hear of.
 	look := time.AfterFunc(slowInspect, func() { d.underlay.killSurvivors(ctx, ref) })
-	inspected, err := d.inspect(ctx, ref.ID)
+	inspected, state, err := d.trueState(ctx, ref)
 	look.Stop()
 	if err != nil {
 		if errors.Is(err, errclass.NotFound) {
@@ -121,7 +121,6 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 		}
 		return backend.State{}, err
 	}
-	state := withWitnessedExit(translateState(inspected.State), ref)
 	known.imageID.Store(&inspected.Image)
 	known.hostPID.Store(0)
 	if state.Phase == backend.Running && d.onHost(inspected.HostConfig.Runtime) {

@@ -1,12 +1,19 @@
 package docker
 
 import (
+	"context"
 	"time"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"github.com/docker/docker/api/types/container"
 	"github.com/sirupsen/logrus"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/note"
+	"github.com/criserver/criserver/internal/proctree"
 )
 
 const (
@@ -44,19 +51,71 @@ func (r *remembered) witness(exit witnessedExit) (dir string) {
 	return r.dir
 }
 
-// withWitnessedExit corrects an exit that Docker may have lost.
-func withWitnessedExit(state backend.State, ref backend.Ref) backend.State {
-	if state.Phase != backend.Exited || state.ExitCode != 0 && state.ExitCode != exitLost {
-		return state
+// trueState is the state that Docker reports, with the exit corrected where Docker has lost it or made it up.
+func (d *daemon) trueState(ctx context.Context, ref backend.Ref) (*container.InspectResponse, backend.State, error) {
+	inspected, err := d.inspect(ctx, ref.ID)
+	if err != nil {
+		return nil, backend.State{}, err
 	}
-	exit := exitNote.Load(ref.Dir)
-	// An older one is from before a `docker restart`.
-	if exit == nil || exit.At.Before(state.StartedAt.Add(-startLag)) {
-		return state
+	state := translateState(inspected.State)
+	if !mayBeWrong(state) {
+		return inspected, state, nil
 	}
-	state.ExitCode, state.FinishedAt = exit.Code, exit.At
-	if exit.At.Before(state.StartedAt) {
-		state.StartedAt = exit.At
+	if exit := exitNote.Load(ref.Dir); exit.ends(state) {
+		return inspected, exit.correct(state), nil
+	}
+	if d.underlay == nil {
+		return inspected, state, nil
+	}
+	exit := d.underlay.awaitExit(ctx, ref.ID)
+	// Docker 20.10 corrects itself when the exit comes, and deletes the task.
+	if inspected, err = d.inspect(ctx, ref.ID); err != nil {
+		return nil, backend.State{}, err
+	}
+	if state = translateState(inspected.State); mayBeWrong(state) && exit.ends(state) {
+		state = exit.correct(state)
+	}
+	return inspected, state, nil
+}
+
+func mayBeWrong(state backend.State) bool {
+	return state.Phase == backend.Exited && (state.ExitCode == 0 || state.ExitCode == exitLost)
+}
+
+// ends is false for no exit, and for one from before a `docker restart`.
+func (e *witnessedExit) ends(state backend.State) bool {
+	return e != nil && !e.At.Before(state.StartedAt.Add(-startLag))
+}
+
+func (e *witnessedExit) correct(state backend.State) backend.State {
+	state.ExitCode, state.FinishedAt = e.Code, e.At
+	if e.At.Before(state.StartedAt) {
+		state.StartedAt = e.At
 	}
 	return state
+}
+
+// awaitExit returns the exit of a task that Docker has not deleted, or nil.
+//
+// A shim holds an exit back while the container's execs last (handleInitExit in containerd's
+// cmd/containerd-shim-runc-v2/task/service.go). If Docker is asked to kill the container meanwhile, it finds
+// no process, and 10 s later makes up an exit with code 0 (killWithSignal in moby's daemon/kill.go).
+func (u *underlay) awaitExit(ctx context.Context, id string) *witnessedExit {
+	for ctx.Err() == nil {
+		reply, err := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id})
+		process := reply.GetProcess()
+		if process.GetStatus() == task.Status_STOPPED {
+			return &witnessedExit{Code: int32(process.GetExitStatus()), At: process.GetExitedAt().AsTime()}
+		}
+		heldBack := process.GetStatus() == task.Status_RUNNING && !proctree.Alive(int(process.GetPid()), id)
+		slowShim := status.Code(err) == codes.DeadlineExceeded
+		if !heldBack && !slowShim {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(underlayRetry):
+		}
+	}
+	return nil
 }
