@@ -10,7 +10,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/docker/docker/api/types"
 	"github.com/docker/docker/api/types/container"
@@ -181,8 +180,7 @@ func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) e
 
 // execPID returns 0 for a command that is not running.
 func (u *underlay) execPID(ctx context.Context, id, execID string) (int, error) {
-	reply, err := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id, ExecID: execID})
-	switch process := reply.GetProcess(); {
+	switch process, err := u.process(ctx, id, execID); {
 	case err != nil:
 		return 0, unlessAbsent(err)
 	case process.GetStatus() == task.Status_UNKNOWN:

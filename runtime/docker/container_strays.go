@@ -5,7 +5,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -52,8 +51,8 @@ func (u *underlay) killSurvivors(ctx context.Context, ref backend.Ref) {
 
 // hasStopped is false for a task that containerd does not have, since it may be creating it.
 func (u *underlay) hasStopped(ctx context.Context, id string) bool {
-	reply, _ := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id})
-	return reply.GetProcess().GetStatus() == task.Status_STOPPED
+	process, _ := u.process(ctx, id, "")
+	return process.GetStatus() == task.Status_STOPPED
 }
 
 // hasRun looks for traces of a start that do not depend on Docker's memory.

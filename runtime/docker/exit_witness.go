@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
 	"github.com/docker/docker/api/types/container"
 	"github.com/sirupsen/logrus"
@@ -61,18 +60,16 @@ func (d *daemon) trueState(ctx context.Context, ref backend.Ref) (*container.Ins
 	if !mayBeWrong(state) {
 		return inspected, state, nil
 	}
-	if exit := exitNote.Load(ref.Dir); exit.ends(state) {
-		return inspected, exit.correct(state), nil
+	exit := exitNote.Load(ref.Dir)
+	if !exit.ends(state) && d.underlay != nil {
+		exit = d.underlay.awaitExit(ctx, ref.ID)
+		// Meanwhile Docker may have taken the real exit and deleted the task, or restarted the container.
+		if inspected, err = d.inspect(ctx, ref.ID); err != nil {
+			return nil, backend.State{}, err
+		}
+		state = translateState(inspected.State)
 	}
-	if d.underlay == nil {
-		return inspected, state, nil
-	}
-	exit := d.underlay.awaitExit(ctx, ref.ID)
-	// Docker 20.10 corrects itself when the exit comes, and deletes the task.
-	if inspected, err = d.inspect(ctx, ref.ID); err != nil {
-		return nil, backend.State{}, err
-	}
-	if state = translateState(inspected.State); mayBeWrong(state) && exit.ends(state) {
+	if mayBeWrong(state) && exit.ends(state) {
 		state = exit.correct(state)
 	}
 	return inspected, state, nil
@@ -102,8 +99,7 @@ func (e *witnessedExit) correct(state backend.State) backend.State {
 // no process, and 10 s later makes up an exit with code 0 (killWithSignal in moby's daemon/kill.go).
 func (u *underlay) awaitExit(ctx context.Context, id string) *witnessedExit {
 	for ctx.Err() == nil {
-		reply, err := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id})
-		process := reply.GetProcess()
+		process, err := u.process(ctx, id, "")
 		if process.GetStatus() == task.Status_STOPPED {
 			return &witnessedExit{Code: int32(process.GetExitStatus()), At: process.GetExitedAt().AsTime()}
 		}

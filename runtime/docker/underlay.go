@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
 	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
@@ -80,6 +82,12 @@ func (u *underlay) close() error {
 // scope puts a request in Docker's namespace. It sets no deadline: Docker's own calls wait for this containerd too.
 func (u *underlay) scope(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, "containerd-namespace", u.namespace)
+}
+
+// process describes one of a container's execs, or its main process if execID is empty.
+func (u *underlay) process(ctx context.Context, id, execID string) (*task.Process, error) {
+	reply, err := tasks.NewTasksClient(u.conn).Get(u.scope(ctx), &tasks.GetRequest{ContainerID: id, ExecID: execID})
+	return reply.GetProcess(), err
 }
 
 func absent(err error) bool { return status.Code(err) == codes.NotFound }
