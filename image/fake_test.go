@@ -11,8 +11,8 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/link"
 )
 
 const (
@@ -70,7 +70,7 @@ func (f *fakeStore) HeldUpPulls(context.Context, time.Time) (bool, error) {
 func (*fakeStore) OtherUsers(context.Context, *backend.Image) ([]string, error) { return nil, nil }
 
 func newService(t *testing.T, store *fakeStore) *Service {
-	connection := link.New(backend.Traits{Name: "docker"})
+	connection := connection.New(backend.Traits{Name: "docker"})
 	connection.SetFacts(&backend.Facts{Handlers: []backend.Handler{{}, {Name: "crun"}}})
 	connection.Up()
 	service, err := New(Options{Store: store, Link: connection, PauseImage: pauseImage, StallTimeout: stallLimit})

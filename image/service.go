@@ -15,15 +15,15 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/batch"
+	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/link"
+	"github.com/criserver/criserver/internal/rpc"
 )
 
 // Options configure the service.
 type Options struct {
 	Store backend.ImageStore
-	Link  *link.Link
+	Link  *connection.State
 	// PauseImage is pinned, and is pulled with the login in CredentialsFile, if that is set.
 	PauseImage      string
 	CredentialsFile string
@@ -138,7 +138,7 @@ func (s *Service) StreamImages(request *runtimeapi.StreamImagesRequest, stream g
 	if err != nil {
 		return err
 	}
-	return batch.Send(images, func(images []*runtimeapi.Image) error {
+	return rpc.SendBatches(images, func(images []*runtimeapi.Image) error {
 		return stream.Send(&runtimeapi.StreamImagesResponse{Images: images})
 	})
 }

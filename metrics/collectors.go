@@ -6,7 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/stats"
+	"github.com/criserver/criserver/internal/host/stats"
 )
 
 var (

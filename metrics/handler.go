@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 
-	"github.com/criserver/criserver/internal/stats"
+	"github.com/criserver/criserver/internal/host/stats"
 )
 
 // maxScrapes bounds the work that callers of an endpoint with no login can cause.

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/stats"
+	"github.com/criserver/criserver/internal/host/stats"
 )
 
 func get(t *testing.T, handler http.Handler, path string) (int, string) {

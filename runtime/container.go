@@ -13,7 +13,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/crilog"
-	"github.com/criserver/criserver/internal/signals"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -79,7 +79,7 @@ func viewContainer(r *statev1.Container) *containerView {
 		Labels: r.GetLabels(), Annotations: r.GetAnnotations(), Mounts: r.GetMounts(),
 		Resources:  &runtimeapi.ContainerResources{Linux: r.GetResources()},
 		User:       &runtimeapi.ContainerUser{Linux: r.GetUser()},
-		StopSignal: signals.ToCRI(syscall.Signal(r.GetStopSignal())),
+		StopSignal: spec.SignalToCRI(syscall.Signal(r.GetStopSignal())),
 	}
 	if r.GetLogPath() != "" {
 		v.status.LogPath = filepath.Join(r.GetLogDirectory(), r.GetLogPath())

@@ -8,10 +8,10 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/mounts"
-	"github.com/criserver/criserver/internal/reserve"
+	"github.com/criserver/criserver/internal/lifecycle"
+	"github.com/criserver/criserver/internal/spec/mounts"
+	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/internal/state"
-	"github.com/criserver/criserver/internal/validate"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -35,7 +35,7 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 	s.podNames.Used(podName(v.GetConfig().GetMetadata()), v.GetId())
 
 	digest := containerDigest(config)
-	id, err := s.containerNames.Create(ctx, containerName(v.GetId(), config.GetMetadata()), digest, func(stage func(string)) (reserve.Built, error) {
+	id, err := s.containerNames.Create(ctx, containerName(v.GetId(), config.GetMetadata()), digest, func(stage func(string)) (lifecycle.Built, error) {
 		var c *container
 		err := s.detach(ctx, func(ctx context.Context) error {
 			// Planning touches the mounts' sources, which may hang, so it holds no lock.
@@ -53,9 +53,9 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 		})
 		if err != nil {
 			s.abandonContainer(ctx, c)
-			return reserve.Built{}, err
+			return lifecycle.Built{}, err
 		}
-		return reserve.Built{Commit: func() (string, error) { return s.commitContainer(ctx, c) }, Undo: func() { s.abandonContainer(ctx, c) }}, nil
+		return lifecycle.Built{Commit: func() (string, error) { return s.commitContainer(ctx, c) }, Undo: func() { s.abandonContainer(ctx, c) }}, nil
 	})
 	if err != nil {
 		return nil, err

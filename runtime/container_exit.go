@@ -12,7 +12,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/limits"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -136,7 +136,7 @@ func (s *Service) apply(ctx context.Context, c *container, state backend.State) 
 	}
 	if v := c.view.Load(); !v.running() {
 		if v.GetOomScoreOutdated() && state.Phase == backend.Running {
-			if err := limits.SetOOMScore(v.GetId(), state.PID, v.GetResources().GetOomScoreAdj()); err != nil {
+			if err := host.SetOOMScore(v.GetId(), state.PID, v.GetResources().GetOomScoreAdj()); err != nil {
 				c.log().WithError(err).Warn("The container keeps the OOM score that it was created with")
 			}
 		}

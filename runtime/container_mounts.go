@@ -8,7 +8,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/mounts"
+	"github.com/criserver/criserver/internal/spec/mounts"
 )
 
 func (s *Service) resolveMounts(ctx context.Context, v *podView, asked []*runtimeapi.Mount, mountLabel string) ([]*runtimeapi.Mount, error) {

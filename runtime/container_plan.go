@@ -6,8 +6,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/command"
-	"github.com/criserver/criserver/internal/signals"
+	"github.com/criserver/criserver/internal/spec"
 )
 
 // planContainer resolves all of a request that does not depend on the pod's processes.
@@ -19,12 +18,12 @@ func (s *Service) planContainer(ctx context.Context, v *podView, config *runtime
 		return nil, err
 	}
 	plan := &backend.Container{Config: config, Process: backend.Process{
-		Image: image, Env: command.Env(config, image.Config, v.GetHostname()), WorkingDir: command.WorkingDir(config, image.Config),
+		Image: image, Env: spec.Env(config, image.Config, v.GetHostname()), WorkingDir: spec.WorkingDir(config, image.Config),
 	}}
-	if plan.Args, err = command.Args(config, image.Config); err != nil {
+	if plan.Args, err = spec.Args(config, image.Config); err != nil {
 		return nil, err
 	}
-	if plan.StopSignal, err = signals.Stop(config.GetStopSignal(), image.Config.StopSignal); err != nil {
+	if plan.StopSignal, err = spec.StopSignal(config.GetStopSignal(), image.Config.StopSignal); err != nil {
 		return nil, err
 	}
 	if plan.Resources, err = s.limits.Fit(config.GetLinux().GetResources()); err != nil {

@@ -10,7 +10,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/rpc"
-	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/internal/spec/validate"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -81,7 +81,7 @@ func (s *Service) interruptPod(ctx context.Context, p *pod) (done func()) {
 // cmd/containerd-shim-runc-v2/task/service.go).
 func interruptExecs(ctx context.Context, c *container) (done func()) {
 	return keepAborting(ctx, 0, func(context.Context, bool) {
-		if err := proctree.KillRuntimeExecs(c.view.Load().GetId()); err != nil {
+		if err := host.KillRuntimeExecs(c.view.Load().GetId()); err != nil {
 			c.log().WithError(err).Warn("The OCI runtime was not killed")
 		}
 	})

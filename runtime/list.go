@@ -5,7 +5,7 @@ import (
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/batch"
+	"github.com/criserver/criserver/internal/rpc"
 )
 
 // ListPodSandbox lists pods from memory.
@@ -20,7 +20,7 @@ func (s *Service) StreamPodSandboxes(request *runtimeapi.StreamPodSandboxesReque
 	if err != nil {
 		return err
 	}
-	return batch.Send(pods, func(pods []*runtimeapi.PodSandbox) error {
+	return rpc.SendBatches(pods, func(pods []*runtimeapi.PodSandbox) error {
 		return stream.Send(&runtimeapi.StreamPodSandboxesResponse{PodSandboxes: pods})
 	})
 }
@@ -37,7 +37,7 @@ func (s *Service) StreamContainers(request *runtimeapi.StreamContainersRequest, 
 	if err != nil {
 		return err
 	}
-	return batch.Send(containers, func(containers []*runtimeapi.Container) error {
+	return rpc.SendBatches(containers, func(containers []*runtimeapi.Container) error {
 		return stream.Send(&runtimeapi.StreamContainersResponse{Containers: containers})
 	})
 }

@@ -9,7 +9,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/confine"
+	"github.com/criserver/criserver/internal/spec/confine"
 	"github.com/criserver/criserver/proto/statev1"
 )
 

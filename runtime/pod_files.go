@@ -11,7 +11,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/host/cgroup"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/proto/statev1"
 )

@@ -8,8 +8,8 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/command"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -77,13 +77,13 @@ func (s *Service) planPause(ctx context.Context, v *podView) (*backend.Pause, er
 	}
 	pause := &backend.Pause{Process: backend.Process{
 		Ref: s.pauseRef(v), Pod: v.forBackend(), Image: image, Labels: s.pauseLabels(v),
-		Env: command.Env(nil, image.Config, v.GetHostname()), WorkingDir: command.WorkingDir(nil, image.Config),
+		Env: spec.Env(nil, image.Config, v.GetHostname()), WorkingDir: spec.WorkingDir(nil, image.Config),
 		Resources: &runtimeapi.LinuxContainerResources{CpuShares: pauseCPUShares, OomScoreAdj: max(pauseOOMScore, s.limits.LeastOOMScore)},
 	}}
 	if handler, _ := s.link.Facts().Handler(v.GetHandler()); handler.Sandboxed && s.traits.JoinsByPath {
 		pause.Mounts = s.podMounts(v, true)
 	}
-	if pause.Args, err = command.Args(nil, image.Config); err != nil {
+	if pause.Args, err = spec.Args(nil, image.Config); err != nil {
 		return nil, errclass.WrongState.Errorf("the pause image has no command (check --pod-infra-container-image)")
 	}
 	if pause.User, err = s.users.Resolve(ctx, image, v.security(), ""); err != nil {

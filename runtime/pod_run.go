@@ -13,11 +13,11 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/confine"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/reserve"
+	"github.com/criserver/criserver/internal/lifecycle"
+	"github.com/criserver/criserver/internal/spec/confine"
+	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/internal/state"
-	"github.com/criserver/criserver/internal/validate"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -30,18 +30,18 @@ func (s *Service) RunPodSandbox(ctx context.Context, request *runtimeapi.RunPodS
 		return nil, err
 	}
 	digest := digestOf(request)
-	id, err := s.podNames.Create(ctx, podName(request.GetConfig().GetMetadata()), digest, func(stage func(string)) (reserve.Built, error) {
+	id, err := s.podNames.Create(ctx, podName(request.GetConfig().GetMetadata()), digest, func(stage func(string)) (lifecycle.Built, error) {
 		record, err := s.planPod(request, digest)
 		if err != nil {
-			return reserve.Built{}, err
+			return lifecycle.Built{}, err
 		}
 		p := newPod(record)
 		s.registry.addPod(p)
 		if err := s.detach(ctx, func(ctx context.Context) error { return s.buildPod(ctx, p, stage) }); err != nil {
 			s.abandonPod(ctx, p)
-			return reserve.Built{}, err
+			return lifecycle.Built{}, err
 		}
-		return reserve.Built{Commit: func() (string, error) { return s.commitPod(p) }, Undo: func() { s.abandonPod(ctx, p) }}, nil
+		return lifecycle.Built{Commit: func() (string, error) { return s.commitPod(p) }, Undo: func() { s.abandonPod(ctx, p) }}, nil
 	})
 	if err != nil {
 		return nil, err

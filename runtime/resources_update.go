@@ -7,8 +7,9 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/limits"
-	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/spec"
+	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -43,7 +44,7 @@ func (s *Service) updateResources(ctx context.Context, c *container, update *run
 		if c.gone.Load() || v.GetPhase() == statev1.Container_EXITED {
 			return notRunning(v)
 		}
-		wanted, err := s.limits.Fit(limits.Merge(v.GetResources(), update))
+		wanted, err := s.limits.Fit(spec.MergeResources(v.GetResources(), update))
 		if err != nil {
 			return err
 		}
@@ -68,7 +69,7 @@ func (s *Service) settleResources(ctx context.Context, c *container) error {
 	err := s.backend.Update(ctx, s.ref(c), wanted)
 	newScore := wanted.GetOomScoreAdj() != v.GetResources().GetOomScoreAdj()
 	if err == nil && newScore && v.running() {
-		err = limits.SetOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
+		err = host.SetOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
 	}
 	if err == nil {
 		s.note(c, func(r *statev1.Container) {

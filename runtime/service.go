@@ -13,18 +13,17 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/image"
-	"github.com/criserver/criserver/internal/account"
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/confine"
+	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/limits"
-	"github.com/criserver/criserver/internal/link"
-	"github.com/criserver/criserver/internal/mounts"
+	"github.com/criserver/criserver/internal/host/stats"
+	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/internal/nri"
-	"github.com/criserver/criserver/internal/reserve"
+	"github.com/criserver/criserver/internal/spec"
+	"github.com/criserver/criserver/internal/spec/confine"
+	"github.com/criserver/criserver/internal/spec/mounts"
 	"github.com/criserver/criserver/internal/state"
-	"github.com/criserver/criserver/internal/stats"
 	"github.com/criserver/criserver/metrics"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/streaming"
@@ -40,7 +39,7 @@ const (
 // Options wires a Service.
 type Options struct {
 	Backend backend.Backend
-	Link    *link.Link
+	Link    *connection.State
 	Store   *state.Store
 	Images  *image.Service
 	CNI     *network.CNI
@@ -73,20 +72,20 @@ type Service struct {
 	options Options
 	backend backend.Backend
 	traits  backend.Traits
-	link    *link.Link
+	link    *connection.State
 	store   *state.Store
 
 	bootID  string
-	limits  limits.Node
+	limits  spec.Limits
 	confine confine.Node
-	users   *account.Resolver
+	users   *spec.Users
 	plugins *nri.Plugins
 	node    node
 
 	imageLinks     *mounts.ImageLinks
 	registry       registry
-	podNames       *reserve.Table
-	containerNames *reserve.Table
+	podNames       *lifecycle.Names
+	containerNames *lifecycle.Names
 	events         events
 	// execsInUse holds the markers of the commands that a caller is waiting for.
 	execsInUse sync.Map
@@ -107,11 +106,11 @@ type Service struct {
 func New(options Options) (*Service, error) {
 	s := &Service{
 		options: options, backend: options.Backend, traits: options.Backend.Traits(), link: options.Link, store: options.Store,
-		limits:         limits.Probe(),
-		users:          account.NewResolver(options.Backend.Accounts),
+		limits:         spec.ProbeLimits(),
+		users:          spec.NewUsers(options.Backend.Accounts),
 		imageLinks:     mounts.NewImageLinks(options.Backend),
-		podNames:       reserve.NewTable(retryPatience),
-		containerNames: reserve.NewTable(retryPatience),
+		podNames:       lifecycle.NewNames(retryPatience),
+		containerNames: lifecycle.NewNames(retryPatience),
 		resync:         make(chan struct{}, 1),
 	}
 	s.registry.init()
@@ -134,7 +133,7 @@ func New(options Options) (*Service, error) {
 
 // detach runs work that must not stop halfway when its caller does. It still ends if the daemon goes away.
 func (s *Service) detach(ctx context.Context, work func(context.Context) error) error {
-	detached, cancel := context.WithCancel(link.UnderWay(context.WithoutCancel(ctx)))
+	detached, cancel := context.WithCancel(connection.UnderWay(context.WithoutCancel(ctx)))
 	defer cancel()
 	defer context.AfterFunc(ctx, func() {
 		select {

@@ -5,8 +5,8 @@ import (
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/batch"
-	"github.com/criserver/criserver/internal/stats"
+	"github.com/criserver/criserver/internal/host/stats"
+	"github.com/criserver/criserver/internal/rpc"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -31,7 +31,7 @@ func (s *Service) StreamContainerStats(request *runtimeapi.StreamContainerStatsR
 	if err != nil {
 		return err
 	}
-	return batch.Send(figures, func(figures []*runtimeapi.ContainerStats) error {
+	return rpc.SendBatches(figures, func(figures []*runtimeapi.ContainerStats) error {
 		return stream.Send(&runtimeapi.StreamContainerStatsResponse{ContainerStats: figures})
 	})
 }
@@ -57,7 +57,7 @@ func (s *Service) StreamPodSandboxStats(request *runtimeapi.StreamPodSandboxStat
 	if err != nil {
 		return err
 	}
-	return batch.Send(figures, func(figures []*runtimeapi.PodSandboxStats) error {
+	return rpc.SendBatches(figures, func(figures []*runtimeapi.PodSandboxStats) error {
 		return stream.Send(&runtimeapi.StreamPodSandboxStatsResponse{PodSandboxStats: figures})
 	})
 }
@@ -79,7 +79,7 @@ func (s *Service) StreamPodSandboxMetrics(_ *runtimeapi.StreamPodSandboxMetricsR
 	if err != nil {
 		return err
 	}
-	return batch.Send(figures, func(figures []*runtimeapi.PodSandboxMetrics) error {
+	return rpc.SendBatches(figures, func(figures []*runtimeapi.PodSandboxMetrics) error {
 		return stream.Send(&runtimeapi.StreamPodSandboxMetricsResponse{PodSandboxMetrics: figures})
 	})
 }

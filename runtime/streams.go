@@ -8,7 +8,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/validate"
+	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/streaming"
 )

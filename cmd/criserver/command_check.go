@@ -11,7 +11,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
-	"github.com/criserver/criserver/internal/check"
+	"github.com/criserver/criserver/cmd/criserver/internal/check"
 	"github.com/criserver/criserver/internal/config"
 	"github.com/criserver/criserver/internal/state"
 )

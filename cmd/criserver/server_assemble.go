@@ -13,12 +13,12 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/image"
+	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/config"
 	"github.com/criserver/criserver/internal/crilog"
-	"github.com/criserver/criserver/internal/link"
+	"github.com/criserver/criserver/internal/host/stats"
 	"github.com/criserver/criserver/internal/socket"
 	"github.com/criserver/criserver/internal/state"
-	"github.com/criserver/criserver/internal/stats"
 	"github.com/criserver/criserver/metrics"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/runtime"
@@ -110,7 +110,7 @@ func (s *server) assemble(ctx context.Context) error {
 		return err
 	}
 	s.closers = append(s.closers, daemon.Close)
-	daemonLink := link.New(daemon.Traits())
+	daemonLink := connection.New(daemon.Traits())
 
 	logs, err := crilog.NewManager(crilog.Counters{Written: s.metrics.LogWritten, Lost: s.metrics.LogLost})
 	if err != nil {

@@ -15,7 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 

@@ -26,8 +26,8 @@ const (
 
 // Store is a locked root directory.
 type Store struct {
-	Pods       Shelf[statev1.Pod, *statev1.Pod]
-	Containers Shelf[statev1.Container, *statev1.Container]
+	Pods       Records[statev1.Pod, *statev1.Pod]
+	Containers Records[statev1.Container, *statev1.Container]
 
 	root string
 	lock *os.File

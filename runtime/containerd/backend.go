@@ -14,8 +14,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
-	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/host/cgroup"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 const (

@@ -17,8 +17,8 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/note"
-	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/spec/ocispec"
+	"github.com/criserver/criserver/internal/state"
 )
 
 // Labels on a container's record, for what its spec does not say. They are stored state.
@@ -43,8 +43,8 @@ const (
 	imagesDir   = "images"
 	volumesDir  = "volumes"
 
-	launchNote note.File[launch] = "launch.json"
-	exitNote   note.File[exit]   = "exit.json"
+	launchNote state.JSONFile[launch] = "launch.json"
+	exitNote   state.JSONFile[exit]   = "exit.json"
 )
 
 // A container is what we remember of one, to spare the daemon. All of it can be read again from the

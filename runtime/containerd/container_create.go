@@ -16,7 +16,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 // CreatePause implements backend.Backend.

@@ -9,9 +9,9 @@ import (
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/sirupsen/logrus"
 
-	"github.com/criserver/criserver/internal/cgroup"
-	"github.com/criserver/criserver/internal/lostshim"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/cgroup"
+	"github.com/criserver/criserver/internal/host/shim"
 )
 
 // Our death cancels a task's create, and the shim then kills the OCI runtime halfway. These free what
@@ -23,8 +23,8 @@ func (b *Backend) ReleasePod(ctx context.Context, key string) {
 	b.shimGroup(key).End(ctx)
 }
 
-func (b *Backend) shimGroup(podID string) lostshim.Group {
-	return lostshim.Group{DaemonSocket: b.socket, Namespace: b.options.Namespace, Name: podID}
+func (b *Backend) shimGroup(podID string) shim.Group {
+	return shim.Group{DaemonSocket: b.socket, Namespace: b.options.Namespace, Name: podID}
 }
 
 func removeCgroup(cgroupsPath, id string) {
@@ -56,7 +56,7 @@ func (b *Backend) runtimeStateDir(c *container) string {
 }
 
 func killRuntime(id string) {
-	if err := proctree.KillRuntime(id); err != nil {
+	if err := host.KillRuntime(id); err != nil {
 		logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
 	}
 }
@@ -67,7 +67,7 @@ func killStrays(ctx context.Context, c *container, p *plan) {
 		return
 	}
 	group, _ := cgroupPath(p.cgroupsPath)
-	proctree.KillListed(ctx, c.id, func() []int {
+	host.KillListed(ctx, c.id, func() []int {
 		pids, _ := cgroup.At(group).Processes() // The cgroup is usually gone.
 		return pids
 	})

@@ -19,8 +19,8 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/ocispec"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 // cancelGrace is how long a cancelled exec waits to see its process killed.
@@ -235,7 +235,7 @@ func (e *execution) feed(ctx context.Context, stdin *os.File) {
 
 // kill works without the daemon, unless the process is in a sandbox.
 func (e *execution) kill(ctx context.Context, pid int) {
-	if !e.sandboxed && proctree.Kill(pid, e.request.GetContainerID()) == nil {
+	if !e.sandboxed && host.KillTree(pid, e.request.GetContainerID()) == nil {
 		return
 	}
 	ctx, cancel := detach(ctx)

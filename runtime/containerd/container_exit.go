@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 // An exit is how a container ended. It is stored state wherever the daemon may forget it before the core has it.
@@ -71,7 +71,7 @@ func (b *Backend) inspectWithoutTask(ctx context.Context, daemon *connection, c 
 	// nothing while the process lives on in a shim that the daemon has lost.
 	err := waitFor(ctx, func() bool {
 		started := c.snapshot().launch
-		return c.wait.Load() == nil || started == nil || proctree.Alive(started.PID, c.id)
+		return c.wait.Load() == nil || started == nil || host.Alive(started.PID, c.id)
 	})
 	seen := c.snapshot()
 	if seen.exit == nil {

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // killedStatus is the exit status of a process that got SIGKILL.

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // A launch is what we note between creating a task and starting it. It is stored state.
@@ -24,7 +24,7 @@ type launch struct {
 	StartedAt time.Time `json:"startedAt"`
 	LayerDir  string    `json:"layerDir,omitempty"`
 	Terminal  bool      `json:"terminal,omitempty"`
-	Shim      shim      `json:"shim,omitzero"`
+	Shim      taskShim  `json:"shim,omitzero"`
 	OOM       oomWatch  `json:"oom,omitzero"`
 }
 

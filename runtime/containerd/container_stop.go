@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 // Signal implements backend.Backend. When the main process dies, the kernel or the shim kills the rest.
@@ -49,7 +49,7 @@ func (c *container) signal(ctx context.Context, daemon *connection, p *plan, pro
 
 // signalDirectly spares the shim a run of the OCI runtime.
 func signalDirectly(pid int, id string, signal syscall.Signal) bool {
-	main, err := proctree.Open(pid, id)
+	main, err := host.OpenProcess(pid, id)
 	if err != nil {
 		return false
 	}

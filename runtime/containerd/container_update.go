@@ -14,7 +14,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // Update implements backend.Backend. The record changes last, so that a refused update leaves it true.

@@ -20,7 +20,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/ocispec"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 // provideMounts gives every mount a host path, and adds those for the image's VOLUMEs.

@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A shim is what /proc shows of the process that serves a task. It is stored state. Everything
+// A taskShim is what /proc shows of the process that serves a task. It is stored state. Everything
 // here is a shortcut or a safety net: the zero value sends callers the long way, through the daemon.
-type shim struct {
+type taskShim struct {
 	Socket string `json:"socket,omitempty"`
 	// Version is that of the task API that it serves.
 	Version int `json:"version,omitempty"`
@@ -46,18 +46,18 @@ func (d descriptor) open() bool {
 }
 
 // findShim looks at the parent of a created task.
-func findShim(taskPID int, c *container) shim {
+func findShim(taskPID int, c *container) taskShim {
 	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", taskPID))
 	if err != nil {
-		return shim{}
+		return taskShim{}
 	}
 	// The state and the parent follow the command's name, which may hold anything.
 	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
 	if len(fields) < 2 {
-		return shim{}
+		return taskShim{}
 	}
 	proc := "/proc/" + fields[1]
-	found := shim{Outputs: map[string]shimOutput{}}
+	found := taskShim{Outputs: map[string]shimOutput{}}
 	// It works in the bundle of the pod's first task, which is beside this one's.
 	if first, err := os.Readlink(proc + "/cwd"); err == nil {
 		found.Socket, found.Version = shimAddress(filepath.Join(filepath.Dir(first), c.id))
@@ -113,7 +113,7 @@ func (o shimOutput) hasWriter() bool {
 }
 
 // finishingOutput reports whether the shim is copying the last of some stream, and of none that could go on.
-func (s shim) finishingOutput() (finishing bool) {
+func (s taskShim) finishingOutput() (finishing bool) {
 	for _, output := range s.Outputs {
 		if output.File.open() {
 			if !output.Pipe.open() || output.hasWriter() {
@@ -128,7 +128,7 @@ func (s shim) finishingOutput() (finishing bool) {
 // awaitOutput reports whether the shim has closed an ended task's outputs. It waits for as long as
 // the shim is only behind, but briefly where a process outside the container may hold a stream open.
 // It also waits while the task cannot be deleted, since that is the only other way to see the output's end.
-func (s shim) awaitOutput(ctx context.Context, mayDelete func() bool) bool {
+func (s taskShim) awaitOutput(ctx context.Context, mayDelete func() bool) bool {
 	const patience = 250 * time.Millisecond
 	if len(s.Outputs) == 0 {
 		return false
@@ -138,7 +138,7 @@ func (s shim) awaitOutput(ctx context.Context, mayDelete func() bool) bool {
 }
 
 // closedOutput reports whether the shim has closed all of Outputs.
-func (s shim) closedOutput() bool {
+func (s taskShim) closedOutput() bool {
 	for _, output := range s.Outputs {
 		if output.File.open() {
 			return false
@@ -148,7 +148,7 @@ func (s shim) closedOutput() bool {
 }
 
 // wait waits for a task's exit at its shim.
-func (s shim) wait(ctx context.Context, namespace, id string) (*shimapi.WaitResponse, error) {
+func (s taskShim) wait(ctx context.Context, namespace, id string) (*shimapi.WaitResponse, error) {
 	if s.Socket == "" {
 		return nil, errors.New("the shim's socket is not known")
 	}

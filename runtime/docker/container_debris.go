@@ -13,7 +13,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/criserver/criserver/internal/lostshim"
+	"github.com/criserver/criserver/internal/host/shim"
 	"github.com/criserver/criserver/internal/state"
 )
 
@@ -27,10 +27,10 @@ func (d *daemon) clearDebris(ctx context.Context, saved record, id string) {
 	var err error
 	if d.underlay != nil {
 		err = d.underlay.removeTask(ctx, id)
-		shim := d.underlay.shimGroup(cmp.Or(saved.ShimGroup, id))
-		shim.Dismiss(ctx, id, func() bool { return saved.ShimGroup == "" || saved.Pause })
+		group := d.underlay.shimGroup(cmp.Or(saved.ShimGroup, id))
+		group.Dismiss(ctx, id, func() bool { return saved.ShimGroup == "" || saved.Pause })
 		if saved.ShimGroup == "" {
-			shim.End(ctx)
+			group.End(ctx)
 		}
 	}
 	saved.removeUnusedCgroup(id)
@@ -46,8 +46,8 @@ func (b *Backend) ReleasePod(ctx context.Context, key string) {
 	}
 }
 
-func (u *underlay) shimGroup(name string) lostshim.Group {
-	return lostshim.Group{DaemonSocket: u.socket, Namespace: u.namespace, Name: name}
+func (u *underlay) shimGroup(name string) shim.Group {
+	return shim.Group{DaemonSocket: u.socket, Namespace: u.namespace, Name: name}
 }
 
 // freeFiles removes the directory and the layer of a container that Docker does not have.

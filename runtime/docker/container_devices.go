@@ -16,7 +16,6 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/device"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -29,8 +28,8 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 		}
 		request.HostConfig.Devices = append(request.HostConfig.Devices, container.DeviceMapping{
 			PathOnHost:        asked.GetHostPath(),
-			PathInContainer:   device.Destination(asked),
-			CgroupPermissions: device.Permissions(asked),
+			PathInContainer:   backend.DeviceOf(asked).Destination,
+			CgroupPermissions: backend.DeviceOf(asked).Permissions,
 		})
 	}
 	names, err := cdiNames(c.Config)

@@ -17,7 +17,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 const (
@@ -154,7 +154,7 @@ func (e execution) kill(ctx context.Context) *container.ExecInspect {
 		return &state
 	}
 	if err == nil {
-		err = proctree.Kill(state.Pid, e.containerID)
+		err = host.KillTree(state.Pid, e.containerID)
 	}
 	if errclass.NotFound.Ignore(err) != nil {
 		logrus.WithError(err).WithField("container", e.containerID).Warn("An abandoned exec may still be running")
@@ -175,7 +175,7 @@ func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) e
 	if err != nil || pid == 0 {
 		return err
 	}
-	return proctree.Kill(pid, ref.ID)
+	return host.KillTree(pid, ref.ID)
 }
 
 // execPID returns 0 for a command that is not running.

@@ -9,12 +9,12 @@ import (
 	"github.com/docker/docker/api/types/container"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/crilog"
-	"github.com/criserver/criserver/internal/note"
+	"github.com/criserver/criserver/internal/host/cgroup"
+	"github.com/criserver/criserver/internal/state"
 )
 
-const recordNote note.File[record] = "docker.json"
+const recordNote state.JSONFile[record] = "docker.json"
 
 // record is what we keep of a container beside Docker's own state. It is stored state:
 // fields may be added, never changed.

@@ -14,8 +14,8 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // The conventions of dockershim and cri-dockerd. Agents tell pause containers apart by them. After

@@ -15,9 +15,9 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 const (
@@ -99,7 +99,7 @@ func writeCgroup(pid int, id string, files map[string]string) error {
 			err = nil
 		}
 	}
-	if err != nil && proctree.InContainer(pid, id) {
+	if err != nil && host.InContainer(pid, id) {
 		return fmt.Errorf("resources: apply hugepage_limits, unified, or a memory_limit_in_bytes below 6 MiB: %w", err)
 	}
 	return nil

@@ -12,8 +12,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/limits"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 // StartPause is Start, and tells of the process as soon as Docker's containerd does.
@@ -51,9 +50,9 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		return state, err
 	}
 	if err = known.limitOnce(ref, state.PID); err == nil && saved.OOMScore != nil {
-		err = limits.SetOOMScore(ref.ID, state.PID, *saved.OOMScore)
+		err = host.SetOOMScore(ref.ID, state.PID, *saved.OOMScore)
 	}
-	if err != nil && proctree.InContainer(state.PID, ref.ID) {
+	if err != nil && host.InContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
 		return backend.State{}, errors.Join(err, b.Signal(context.WithoutCancel(ctx), ref, syscall.SIGKILL))
 	}
@@ -68,7 +67,7 @@ func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 		if known := b.containers.peek(id); known != nil {
 			known.killed.Store(true)
 		}
-		if err := proctree.KillRuntime(id); err != nil {
+		if err := host.KillRuntime(id); err != nil {
 			logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
 		}
 		loadRecord(ref).killStrays(ctx, id)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 // killPatience is how long SIGKILL may take before Docker is asked: only it can thaw a paused container.
@@ -45,7 +45,7 @@ func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Si
 func killedButSlow(err error) bool { return says(err, "did not receive an exit event") }
 
 func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Signal) bool {
-	main, err := proctree.Open(pid, id)
+	main, err := host.OpenProcess(pid, id)
 	if err != nil {
 		return false
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/containerd/containerd/api/types/task"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/cgroup"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // slowInspect is how long Docker may hold a container's lock before we look for survivors.
@@ -27,7 +27,7 @@ func (r record) strays(id string) []int {
 }
 
 func (r record) killStrays(ctx context.Context, id string) {
-	proctree.KillListed(ctx, id, func() []int { return r.strays(id) })
+	host.KillListed(ctx, id, func() []int { return r.strays(id) })
 }
 
 // killSurvivors kills what has outlived the main process in a shared PID namespace. The shim does not,
@@ -39,7 +39,7 @@ func (u *underlay) killSurvivors(ctx context.Context, ref backend.Ref) {
 		return
 	}
 	saved := loadRecord(ref)
-	proctree.KillListed(ctx, ref.ID, func() []int {
+	host.KillListed(ctx, ref.ID, func() []int {
 		// Listed first, so that none is of a run that begins after the answer.
 		pids := saved.strays(ref.ID)
 		if len(pids) == 0 || !u.hasStopped(ctx, ref.ID) {

@@ -11,12 +11,12 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/note"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/state"
 )
 
 const (
-	exitNote note.File[witnessedExit] = "docker-exit.json"
+	exitNote state.JSONFile[witnessedExit] = "docker-exit.json"
 	// exitLost is what Docker reports for an exit that it has lost. Docker 20.10 reports 0.
 	exitLost = 255
 	// startLag is how much later than the process's own start Docker 20.10 may note it.
@@ -103,7 +103,7 @@ func (u *underlay) awaitExit(ctx context.Context, id string) *witnessedExit {
 		if process.GetStatus() == task.Status_STOPPED {
 			return &witnessedExit{Code: int32(process.GetExitStatus()), At: process.GetExitedAt().AsTime()}
 		}
-		heldBack := process.GetStatus() == task.Status_RUNNING && !proctree.Alive(int(process.GetPid()), id)
+		heldBack := process.GetStatus() == task.Status_RUNNING && !host.Alive(int(process.GetPid()), id)
 		slowShim := status.Code(err) == codes.DeadlineExceeded
 		if !heldBack && !slowShim {
 			return nil

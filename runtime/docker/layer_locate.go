@@ -15,7 +15,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/sirupsen/logrus"
 
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 const snapshotterPlugin = "io.containerd.snapshotter.v1"
@@ -96,7 +96,7 @@ func mountedUpperDir(pid int, id string) string {
 	}
 	defer file.Close()
 	mounts, err := mountinfo.GetMountsFromReader(file, mountinfo.SingleEntryFilter("/"))
-	if err != nil || len(mounts) == 0 || !proctree.InContainer(pid, id) {
+	if err != nil || len(mounts) == 0 || !host.InContainer(pid, id) {
 		return ""
 	}
 	return upperDirOption(strings.Split(mounts[0].VFSOptions, ","))

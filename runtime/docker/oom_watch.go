@@ -13,7 +13,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
-	"github.com/criserver/criserver/internal/cgroup"
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // exitKilled is the exit code after SIGKILL.

@@ -16,7 +16,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/proctree"
+	"github.com/criserver/criserver/internal/host"
 )
 
 // detachKeys replaces Docker's Ctrl-P Ctrl-Q, which cannot be turned off and would hold back each Ctrl-P.
@@ -131,8 +131,8 @@ func (s *session) followSize(ctx context.Context) {
 func (s *session) watchExit(ctx context.Context) {
 	pid, err := s.pid(ctx)
 	if err == nil && pid != 0 {
-		var running *proctree.Handle
-		if running, err = proctree.Open(pid, s.containerID); err == nil {
+		var running *host.Process
+		if running, err = host.OpenProcess(pid, s.containerID); err == nil {
 			defer running.Close()
 			running.Wait(ctx)
 		}

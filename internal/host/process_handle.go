@@ -1,0 +1,77 @@
+package host
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// Process is a pidfd of a container's process, which no reuse of its PID can redirect.
+type Process struct {
+	file *os.File
+	raw  syscall.RawConn
+}
+
+// OpenProcess returns os.ErrProcessDone unless pid is a process of this container.
+func OpenProcess(pid int, containerID string) (*Process, error) {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if errors.Is(err, unix.ESRCH) {
+		return nil, os.ErrProcessDone
+	}
+	if err != nil {
+		return nil, err
+	}
+	// A descriptor that does not block is waited for by Go's poller, not by a thread.
+	err = unix.SetNonblock(fd, true)
+	p := &Process{file: os.NewFile(uintptr(fd), "pidfd")}
+	if err == nil {
+		p.raw, err = p.file.SyscallConn()
+	}
+	if err == nil && !InContainer(pid, containerID) {
+		err = os.ErrProcessDone
+	}
+	if err != nil {
+		p.Close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// InContainer reports whether the process is in a cgroup of this container.
+func InContainer(pid int, containerID string) bool {
+	cgroups, err := os.ReadFile(procFile(pid, "cgroup"))
+	return err == nil && containerID != "" && bytes.Contains(cgroups, []byte(containerID))
+}
+
+// Alive reports whether the process is in this container, and has not exited.
+func Alive(pid int, containerID string) bool {
+	p, found := readProcess(pid)
+	return found && !p.zombie && InContainer(pid, containerID)
+}
+
+// Signal signals this process alone.
+func (p *Process) Signal(signal syscall.Signal) error {
+	var sent error
+	err := p.raw.Control(func(fd uintptr) { sent = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
+	return errors.Join(err, sent)
+}
+
+// Wait reports whether the process ended before ctx did.
+func (p *Process) Wait(ctx context.Context) bool {
+	defer context.AfterFunc(ctx, p.Close)()
+	return p.raw.Read(func(fd uintptr) bool {
+		for {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return ready > 0
+			}
+		}
+	}) == nil
+}
+
+// Close releases the descriptor.
+func (p *Process) Close() { _ = p.file.Close() }
