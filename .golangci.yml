@@ -2,6 +2,8 @@ version: "2"
 
 run:
   allow-parallel-runners: true
+  build-tags:
+    - root
 
 linters:
   default: standard

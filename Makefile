@@ -11,7 +11,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unkn
 GO := env go
 GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
 
-.PHONY: build demo packages test test-unit test-contract test-critest test-kubernetes test-faults bench lint clean
+.PHONY: build demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-faults bench lint clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
@@ -24,10 +24,19 @@ demo: packages
 	@$(GO) build -o bin/demo ./test/demo
 	@BACKEND=$(or $(BACKEND),docker) bin/demo
 
-test: test-unit test-contract test-critest
+test: test-unit test-root test-backend test-contract test-critest
 
-test-unit: packages
-	$(GO_TEST) $$(go list ./... | grep -v '/criserver/test/') ./test/fields
+test-unit:
+	$(GO_TEST) $$($(GO) list ./... | grep -v '/criserver/test/') ./test/fields
+
+# The packages that have tests with the build tag "root".
+ROOT_PACKAGES = $(sort $(dir $(shell grep -rlE --include='*_test.go' '^//go:build (.* )?root\b' .)))
+
+test-root: packages
+	$(GO_TEST) -tags root $(ROOT_PACKAGES)
+
+test-backend: packages
+	$(GO_TEST) ./test/backend
 
 test-contract: packages
 	$(GO_TEST) ./test/testbed ./test/contract
@@ -45,7 +54,7 @@ bench: packages
 	STACK=$(or $(STACK),latest) $(GO) test -v -timeout 4h -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./test/bench
 
 lint:
-	$(GO) vet ./...
+	$(GO) vet -tags root ./...
 	dir=$$(test/tools/install golangci-lint) && "$$dir/golangci-lint" run ./...
 
 clean:
