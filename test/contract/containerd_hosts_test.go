@@ -19,9 +19,7 @@ import (
 )
 
 func TestContainerdHostsDirectories(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker reads no hosts.toml of ours")
 	n := testbed.Use(t)
 	first, second := t.TempDir(), t.TempDir()
 	n.Server.Reconfigure("--containerd-hosts-dir=" + first + "," + second)

@@ -30,9 +30,7 @@ func containerdListedIDs(t *testing.T, client *testbed.Client) (ids []string) {
 }
 
 func TestContainerdPluginAndServerLeaveEachOtherAlone(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "under Docker the server shares no namespace with containerd's CRI plugin")
 	n := testbed.Use(t)
 	plugin := containerdWithPlugin(n, "--pause=always")
 	ours, theirs := n.RunPod().Start(), plugin.RunPod().Start()
@@ -59,9 +57,7 @@ func TestContainerdPluginAndServerLeaveEachOtherAlone(t *testing.T) {
 }
 
 func TestContainerdKindLabelIsSetOnlyWhenAsked(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "the label is that of containerd's CRI plugin")
 	n := testbed.Use(t)
 	forged := n.RunPod().Start(func(config *runtimeapi.ContainerConfig) {
 		config.Labels[containerdKindLabel] = "container"

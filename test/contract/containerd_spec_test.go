@@ -125,16 +125,14 @@ func containerdSpecCases(t *testing.T, n *testbed.Node) map[string]containerdSpe
 
 // Each difference that is taken out before the comparison is listed in docs/containerd.md.
 func TestContainerdSpecIsThePluginsApartFromDeliberateDifferences(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker writes the OCI spec itself")
 	n := testbed.Use(t)
 	containerdWithPlugin(n)
 	for name, request := range containerdSpecCases(t, n) {
-		if request.userNamespace && !testbed.IsLatest() {
-			continue
-		}
 		t.Run(name, func(t *testing.T) {
+			if request.userNamespace && !testbed.IsLatest() {
+				t.Skip("user namespaces need containerd 2.0; TestContainerdUserNamespaces asserts the refusal")
+			}
 			n := testbed.Use(t)
 			ourPod, pluginPod := n.RunPod(request.pod...), n.Connect(testbed.ContainerdSocket).RunPod(request.pod...)
 			ours := containerdComparableSpec(t, n, ourPod, ourPod.Create(request.container...).ID)

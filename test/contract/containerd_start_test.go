@@ -27,9 +27,7 @@ exec runc "$@"
 `
 
 func TestContainerdStartCutShortByACrashIsFinishedOrUndone(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "on Docker a start is one request")
 	for name, held := range map[string]struct{ command, then string }{
 		"create fails":    {"create", "exit 1"},
 		"create succeeds": {"create", ":"},

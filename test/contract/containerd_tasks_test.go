@@ -47,9 +47,7 @@ func containerdWaitGone(t *testing.T, pid int) {
 }
 
 func TestContainerdPodSharesOneShimThatLeavesWithItsLastContainer(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker manages its own shims")
 	n := testbed.Use(t)
 	pod := n.RunPod()
 	first, second := pod.Start(), pod.Start()
@@ -72,9 +70,7 @@ func TestContainerdPodSharesOneShimThatLeavesWithItsLastContainer(t *testing.T) 
 }
 
 func TestContainerdDeletesAPodsLastTasksTogether(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker deletes its own tasks")
 	n := testbed.Use(t)
 	for range 5 {
 		pod := n.RunPod(testbed.PodPID(runtimeapi.NamespaceMode_POD))
@@ -88,9 +84,7 @@ func TestContainerdDeletesAPodsLastTasksTogether(t *testing.T) {
 
 // containerd 1.7 and later delete ended tasks when they start, and keep no exit status.
 func TestContainerdExitWhileTheDaemonIsDownKeepsItsCode(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker manages its own tasks")
 	for _, restartServer := range []bool{false, true} {
 		t.Run(fmt.Sprint("server restarted=", restartServer), func(t *testing.T) {
 			n := testbed.Use(t)
@@ -127,9 +121,7 @@ func TestContainerdExitWhileTheDaemonIsDownKeepsItsCode(t *testing.T) {
 }
 
 func TestContainerdDeadShimEndsItsContainers(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker manages its own shims")
 	n := testbed.Use(t)
 	pod := n.RunPod()
 	first, second := pod.Start(), pod.Start()
@@ -146,9 +138,7 @@ func TestContainerdDeadShimEndsItsContainers(t *testing.T) {
 
 // A file size limit makes the shim's write fail as a full disk would, after which it copies no more.
 func TestContainerdOutputGoesOnAfterTheShimFailsToWrite(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "under Docker the shim writes no spool")
 	n := testbed.Use(t)
 	dir := t.TempDir()
 	container := n.RunPod().Start(testbed.Mount(dir, "/signal"),
@@ -162,9 +152,7 @@ func TestContainerdOutputGoesOnAfterTheShimFailsToWrite(t *testing.T) {
 }
 
 func TestContainerdUnpacksAnImageForTheHandlersSnapshotter(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker has one snapshotter for all handlers")
 	n := testbed.Use(t)
 	dir := t.TempDir()
 	settings := filepath.Join(dir, "config.yaml")
@@ -201,9 +189,7 @@ func TestContainerdUnpacksAnImageForTheHandlersSnapshotter(t *testing.T) {
 }
 
 func TestContainerdFreesThePullOfAKilledServer(t *testing.T) {
-	if testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker holds the leases of its own pulls")
 	n := testbed.Use(t)
 	image := n.Registry.Push("killed-pull:1", testbed.ImageSpec{Files: map[string]testbed.File{"/large": {Content: strings.Repeat("x", 1<<20)}}})
 	release := n.Registry.Stall(image.Layer)

@@ -18,9 +18,8 @@ import (
 // onDockerNode runs a test of Docker's own objects or settings, which a containerd node does not have.
 func onDockerNode(t *testing.T, test func(n *testbed.Node)) {
 	t.Helper()
-	if testbed.IsDocker() {
-		test(testbed.Use(t))
-	}
+	testbed.OnlyOn(t, testbed.Docker, "the test is about Docker's own objects or settings")
+	test(testbed.Use(t))
 }
 
 func dockerInspected(t *testing.T, n *testbed.Node, id string) container.InspectResponse {

@@ -15,15 +15,16 @@ import (
 // onEachDockerStore also runs the test on overlay2 where the daemon's default is containerd's store.
 func onEachDockerStore(t *testing.T, test func(t *testing.T, n *testbed.Node)) {
 	t.Helper()
-	t.Run("default", func(t *testing.T) { onDockerNode(t, func(n *testbed.Node) { test(t, n) }) })
-	if testbed.IsLatest() {
-		t.Run("classic", func(t *testing.T) {
-			onDockerNode(t, func(n *testbed.Node) {
-				n.Daemon.Reconfigure(testbed.DaemonConfig{ClassicImageStore: true})
-				test(t, n)
-			})
-		})
-	}
+	testbed.OnlyOn(t, testbed.Docker, "the test is about Docker's image stores")
+	t.Run("default", func(t *testing.T) { test(t, testbed.Use(t)) })
+	t.Run("classic", func(t *testing.T) {
+		if !testbed.IsLatest() {
+			t.Skip("the classic store is this Docker's default")
+		}
+		n := testbed.Use(t)
+		n.Daemon.Reconfigure(testbed.DaemonConfig{ClassicImageStore: true})
+		test(t, n)
+	})
 }
 
 func TestDockerImageInUseGoesWithItsContainer(t *testing.T) {

@@ -51,11 +51,8 @@ func TestStopSignalIsSentOnceAcrossRetries(t *testing.T) {
 	assert.Equal(t, "ready\nterm\n", stdout)
 }
 
-// Only Docker can start an exited container again, or copy a container's labels into an image.
 func TestDockerCommandsOnAPodsContainer(t *testing.T) {
-	if !testbed.IsDocker() {
-		return
-	}
+	testbed.OnlyOn(t, testbed.Docker, "containerd can neither start an exited container again, nor copy its labels into an image")
 	n := testbed.Use(t)
 	c := n.RunPod().Start()
 	n.Docker("commit", c.ID, "committed:1")

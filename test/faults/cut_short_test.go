@@ -66,9 +66,7 @@ func (p *stopCounter) StopPodSandbox(context.Context, *api.PodSandbox) error {
 }
 
 func TestStopThatFailsHalfwayReachesNRIOnce(t *testing.T) {
-	if testbed.IsDocker() {
-		t.Skip("Docker has no NRI; the contract suite asserts the refusal")
-	}
+	testbed.OnlyOn(t, testbed.Containerd, "Docker has no NRI; the contract suite asserts the refusal")
 	const socket = "/run/nri-faults/nri.sock"
 	for name, restart := range map[string]bool{"and is tried again": false, "and the next server finishes it": true} {
 		t.Run(name, func(t *testing.T) {

@@ -104,44 +104,39 @@ func TestStartThatTheDaemonForgot(t *testing.T) {
 
 // Undoing a start kills the process that was waiting for it, which is no exit of the container.
 func TestKilledAgainWhileUndoingAStart(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "Docker undoes its own starts")
 	n := use(t)
 	steps := n.intercept()
 	c := n.RunPod().Create(testbed.Command("echo", "up"))
-	if !testbed.IsDocker() { // There the daemon undoes its own starts.
-		created := steps.hold(after("Tasks/Create", c.ID))
-		start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
-		created.waitCaught()
-		n.Server.Kill()
-		require.Error(t, start())
-		var killed atomic.Bool
-		created.release()
-		steps.set(func(s step) error {
-			if before("Tasks/Delete", c.ID)(s) {
-				killed.Store(true)
-				return errors.New("the server is about to die")
-			}
-			return nil
-		})
-		n.Server.Start()
-		n.waitUntil("the task to be killed", killed.Load)
-		n.Server.Kill()
-		steps.lift()
-		n.Server.Start()
-	}
+	created := steps.hold(after("Tasks/Create", c.ID))
+	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
+	created.waitCaught()
+	n.Server.Kill()
+	require.Error(t, start())
+	var killed atomic.Bool
+	created.release()
+	steps.set(func(s step) error {
+		if before("Tasks/Delete", c.ID)(s) {
+			killed.Store(true)
+			return errors.New("the server is about to die")
+		}
+		return nil
+	})
+	n.Server.Start()
+	n.waitUntil("the task to be killed", killed.Load)
+	n.Server.Kill()
+	steps.lift()
+	n.Server.Start()
 	require.NoError(t, n.startContainer(n.ctx(), c.ID))
 	assert.Zero(t, c.WaitExit().GetExitCode())
 }
 
 // A shim kills the waiting process of a create that it sees cancelled. That is no exit of the command.
 func TestProcessKilledBeforeItsStart(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "on Docker a start is one request, with no process that waits for us")
 	n := use(t)
 	steps := n.intercept()
 	c := n.RunPod().Create(testbed.Command("echo", "up"))
-	if testbed.IsDocker() { // There a start is one request, with no process that waits for us.
-		require.NoError(t, n.startContainer(n.ctx(), c.ID))
-		assert.Zero(t, c.WaitExit().GetExitCode())
-		return
-	}
 	created := steps.hold(after("Tasks/Create", c.ID))
 	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
 	created.waitCaught()

@@ -23,14 +23,13 @@ import (
 
 // An OCI runtime that is killed as it creates a container keeps the ID, and refuses it from then on.
 func TestIDThatTheOCIRuntimeKept(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "Docker chooses the ID, and calls the OCI runtime itself")
 	n := use(t)
 	pod := n.RunPod()
 	pod.Start()
 	started, removed := pod.Create(testbed.Command("echo", "up")), pod.Create()
-	if !testbed.IsDocker() {
-		for _, c := range []*testbed.Container{started, removed} {
-			require.NoError(t, os.Mkdir("/run/containerd/runc/k8s.io/"+c.ID, 0o711))
-		}
+	for _, c := range []*testbed.Container{started, removed} {
+		require.NoError(t, os.Mkdir("/run/containerd/runc/k8s.io/"+c.ID, 0o711))
 	}
 	require.NoError(t, n.startContainer(n.ctx(), started.ID))
 	assert.Zero(t, started.WaitExit().GetExitCode())
@@ -40,20 +39,19 @@ func TestIDThatTheOCIRuntimeKept(t *testing.T) {
 
 // The stand-in is a shim that hung as it started: it holds the pod's socket, and never answers.
 func TestShimThatHungAsItStarted(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "on Docker the pause container has already made the pod's shim")
 	n := use(t)
 	pod := n.RunPod()
 	first := pod.Create()
-	if !testbed.IsDocker() { // There the pause container has already made the pod's shim.
-		require.NoError(t, os.MkdirAll("/run/containerd/s", 0o700))
-		listener := n.listen(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(testbed.ContainerdSocket+"/k8s.io/"+pod.ID)))).(*net.UnixListener)
-		socket, err := listener.File()
-		require.NoError(t, err)
-		listener.SetUnlinkOnClose(false)
-		shim := exec.CommandContext(t.Context(), "sh", "-c", "kill -STOP $$", "-namespace", "k8s.io", "-id", first.ID)
-		shim.Args[0], shim.ExtraFiles = "containerd-shim-runc-v2", []*os.File{socket}
-		require.NoError(t, errors.Join(shim.Start(), socket.Close(), listener.Close()))
-		go func() { _ = shim.Wait() }()
-	}
+	require.NoError(t, os.MkdirAll("/run/containerd/s", 0o700))
+	listener := n.listen(fmt.Sprintf("/run/containerd/s/%x", sha256.Sum256([]byte(testbed.ContainerdSocket+"/k8s.io/"+pod.ID)))).(*net.UnixListener)
+	socket, err := listener.File()
+	require.NoError(t, err)
+	listener.SetUnlinkOnClose(false)
+	shim := exec.CommandContext(t.Context(), "sh", "-c", "kill -STOP $$", "-namespace", "k8s.io", "-id", first.ID)
+	shim.Args[0], shim.ExtraFiles = "containerd-shim-runc-v2", []*os.File{socket}
+	require.NoError(t, errors.Join(shim.Start(), socket.Close(), listener.Close()))
+	go func() { _ = shim.Wait() }()
 	first.Remove()
 	assert.Equal(t, "up\n", pod.RunToExit(testbed.Command("echo", "up")).Stdout)
 }

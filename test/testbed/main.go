@@ -104,6 +104,15 @@ func Stack() string {
 // IsDocker reports whether the backend is Docker.
 func IsDocker() bool { return Backend() == Docker }
 
+// OnlyOn skips the test on the other backend, and says why. It is for a test whose subject does not exist
+// there. Where a backend refuses a request, assert the refusal instead.
+func OnlyOn(t testing.TB, backend, reason string) {
+	t.Helper()
+	if Backend() != backend {
+		t.Skipf("only on %s: %s", backend, reason)
+	}
+}
+
 // IsLatest reports whether the daemons are the pinned latest ones.
 func IsLatest() bool { return Stack() == Latest }
 
