@@ -145,6 +145,10 @@ func TestFileErrorsNameTheLineAndTheFix(t *testing.T) {
 		"pause: auto\n---\nbackend: docker":            `config.yaml:3: a second YAML document`,
 		"backend=docker":                               `config.yaml:1: expected "name: value" lines`,
 		"pause: auto\n  backend: docker":               `config.yaml: not valid YAML: line 2`,
+		"runtime-handlers:\n\tcrun: crun":              `line 2: found character that cannot start any token (indent with spaces, not tabs`,
+		"pause:\u00a0auto\nbackend: docker":            `that a plain space follows the colon`,
+		"root-directory: state":                        `config.yaml:1: root-directory: "state" is not an absolute path`,
+		"cdi-spec-dirs: /a, b":                         `config.yaml:1: cdi-spec-dirs: "b" is not an absolute path`,
 		"pause: a: b\nbackend: docker":                 `config.yaml: not valid YAML: line 1`,
 		"pause: auto\nbackend: \x01\n# end\n":          `config.yaml: not valid YAML: line 2`,
 		"# \n\npause: \xff\nbackend: docker":           `config.yaml: not valid YAML: line 3`,
@@ -203,7 +207,7 @@ func TestPrintedConfigurationReadsBack(t *testing.T) {
 	assert.Equal(t, config, mustLoad(t, string(text)))
 	var values map[string]json.RawMessage
 	require.NoError(t, json.Unmarshal(text, &values))
-	assert.Len(t, values, len(Names()))
+	assert.Len(t, values, len(visibleNames(Default().flags())))
 	assert.JSONEq(t, `true`, string(values["create-missing-host-paths"]))
 	assert.JSONEq(t, `"7%"`, string(values["disk-usage-budget"]))
 }
@@ -223,14 +227,14 @@ func TestCRIDockerdCommandLine(t *testing.T) {
 	want.PodCIDRs, want.PauseImage = []string{"10.244.0.0/16"}, "example.com/pause:3.9"
 	assert.Equal(t, printed(t, want), printed(t, config))
 
-	var idle []string
+	var ignored []string
 	for _, warning := range config.Warnings {
 		flag, _, _ := strings.Cut(warning, " has no effect: ")
-		idle = append(idle, flag)
+		ignored = append(ignored, flag)
 	}
 	assert.Equal(t, []string{
 		"--cri-dockerd-root-directory", "--hairpin-mode", "--ipv6-dual-stack", "--network-plugin-mtu", "--runtime-cgroups", "--runtime-request-timeout",
-	}, idle)
+	}, ignored)
 
 	for _, plugin := range []string{"kubenet", ""} {
 		_, err := load(t, "", "--network-plugin="+plugin)
@@ -245,7 +249,7 @@ func TestExampleFileShowsEveryDefault(t *testing.T) {
 	for _, match := range commented.FindAllStringSubmatch(example, -1) {
 		keys = append(keys, match[1])
 	}
-	assert.Equal(t, Names(), keys)
+	assert.Equal(t, visibleNames(Default().flags()), keys)
 	assert.Equal(t, printed(t, Default()), printed(t, mustLoad(t, commented.ReplaceAllString(example, "$1:"))))
 }
 
@@ -255,13 +259,11 @@ func TestReferenceMatchesTheFlags(t *testing.T) {
 		documented[row[1]] = row[2]
 	}
 	actual := map[string]string{}
-	for _, setting := range Default().settings() {
-		actual[setting.name] = setting.value.String()
-	}
+	Default().flags().VisitAll(func(flag *pflag.Flag) { actual[flag.Name] = flag.DefValue })
 	assert.Equal(t, actual, documented, "the settings and defaults in docs/configuration.md")
 
 	guide := repositoryFile(t, "docs/migration.md")
-	for _, idle := range idleFlags {
-		assert.Contains(t, guide, "`--"+idle.name+"`")
+	for _, ignored := range ignoredFlags {
+		assert.Contains(t, guide, "`--"+ignored.name+"`")
 	}
 }

@@ -8,8 +8,8 @@ import (
 
 const networkPluginFlag = "network-plugin"
 
-// idleFlags are cri-dockerd's flags that have nothing to do here, each with the reason.
-var idleFlags = []struct {
+// ignoredFlags are cri-dockerd's flags that have no effect here, each with the reason.
+var ignoredFlags = []struct {
 	name   string
 	isBool bool
 	reason string
@@ -24,13 +24,13 @@ var idleFlags = []struct {
 
 // bindCRIDockerd accepts the rest of cri-dockerd's command line, so that its unit files keep working.
 func bindCRIDockerd(flags *pflag.FlagSet) {
-	for _, idle := range idleFlags {
-		if idle.isBool {
-			flags.Bool(idle.name, false, idle.reason)
+	for _, ignored := range ignoredFlags {
+		if ignored.isBool {
+			flags.Bool(ignored.name, false, ignored.reason)
 		} else {
-			flags.String(idle.name, "", idle.reason)
+			flags.String(ignored.name, "", ignored.reason)
 		}
-		flags.Lookup(idle.name).Hidden = true
+		flags.Lookup(ignored.name).Hidden = true
 	}
 	flags.String(networkPluginFlag, "cni", "only cni is supported")
 	flags.Lookup(networkPluginFlag).Hidden = true
@@ -43,9 +43,9 @@ func reviewCRIDockerd(flags *pflag.FlagSet) (warnings []string, err error) {
 			"Docker's, drop the flag and put a configuration for the bridge, host-local and portmap plugins in --cni-conf-dir",
 			networkPluginFlag, plugin)
 	}
-	for _, idle := range idleFlags {
-		if flags.Changed(idle.name) {
-			warnings = append(warnings, fmt.Sprintf("--%s has no effect: %s", idle.name, idle.reason))
+	for _, ignored := range ignoredFlags {
+		if flags.Changed(ignored.name) {
+			warnings = append(warnings, fmt.Sprintf("--%s has no effect: %s", ignored.name, ignored.reason))
 		}
 	}
 	return warnings, nil

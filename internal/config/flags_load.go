@@ -5,44 +5,40 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 
 	"github.com/spf13/pflag"
-	"go.yaml.in/yaml/v3"
 )
 
 // Loader combines the defaults, the file and one command line.
 type Loader struct {
-	flags  *pflag.FlagSet
-	config *Config
-	file   string
+	commandLine *pflag.FlagSet
+	// settings are the flags of the command line that are bound to config.
+	settings *pflag.FlagSet
+	config   *Config
+	file     string
 }
 
 // Bind adds a flag for every setting. Call Load once the flags are parsed.
-func Bind(flags *pflag.FlagSet) *Loader {
-	loader := &Loader{flags: flags, config: Default()}
-	flags.StringVar(&loader.file, "config", DefaultFile, "configuration `file`; the default may be absent, and \"\" reads none")
-	for _, setting := range loader.config.settings() {
-		flag := flags.VarPF(setting.value, setting.name, "", setting.usage)
-		if setting.value.Type() == "bool" {
-			flag.NoOptDefVal = "true"
-		}
-	}
-	bindCRIDockerd(flags)
+func Bind(commandLine *pflag.FlagSet) *Loader {
+	config := Default()
+	loader := &Loader{commandLine: commandLine, settings: config.flags(), config: config}
+	commandLine.StringVar(&loader.file, "config", DefaultFile, "configuration `file`; the default may be absent, and \"\" reads none")
+	commandLine.AddFlagSet(loader.settings)
+	bindCRIDockerd(commandLine)
 	return loader
 }
 
 // Load returns the effective configuration.
 func (l *Loader) Load() (*Config, error) {
-	inFile, err := l.applyFile()
+	err := l.applyFile()
 	if err != nil {
 		return nil, err
 	}
 	config := l.config
-	if config.Warnings, err = reviewCRIDockerd(l.flags); err != nil {
+	if config.Warnings, err = reviewCRIDockerd(l.commandLine); err != nil {
 		return nil, err
 	}
-	if host := os.Getenv("DOCKER_HOST"); host != "" && config.Backend == Docker && !inFile["docker-endpoint"] && !l.flags.Changed("docker-endpoint") {
+	if host := os.Getenv("DOCKER_HOST"); host != "" && config.Backend == Docker && !l.settings.Changed("docker-endpoint") {
 		if config.DockerEndpoint, err = parseSocket(host); err != nil {
 			return nil, fmt.Errorf("DOCKER_HOST: %w", err)
 		}
@@ -53,54 +49,34 @@ func (l *Loader) Load() (*Config, error) {
 	if len(config.CNIBinDirs) == 0 {
 		return nil, errors.New("cni-bin-dir: name at least one directory")
 	}
-	defaults := Default().settings()
-	for i, setting := range config.settings() {
-		if setting.only != "" && setting.only != config.Backend && setting.value.String() != defaults[i].value.String() {
-			config.Warnings = append(config.Warnings, fmt.Sprintf("%s has no effect on the %s backend", setting.name, config.Backend))
+	for backend, names := range usedOnlyBy {
+		for _, name := range names {
+			if flag := l.settings.Lookup(name); backend != config.Backend && flag.Value.String() != flag.DefValue {
+				config.Warnings = append(config.Warnings, fmt.Sprintf("%s has no effect on the %s backend", name, config.Backend))
+			}
 		}
 	}
 	return config, nil
 }
 
-// applyFile sets what the file holds and no flag has set, and returns the file's keys.
-func (l *Loader) applyFile() (map[string]bool, error) {
-	keys := map[string]bool{}
+func (l *Loader) applyFile() error {
 	if l.file == "" {
-		return keys, nil
+		return nil
 	}
 	content, err := os.ReadFile(l.file)
-	if errors.Is(err, fs.ErrNotExist) && !l.flags.Changed("config") {
-		return keys, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("read the configuration: %w", err)
-	}
-	// A value that a flag overrides must still be valid, or the fault would wait for the day the flag goes.
-	effective, overridden := l.config.settings(), Default().settings()
-	names := Names()
-	return keys, readFile(l.file, content, func(key string, node *yaml.Node) error {
-		i := slices.Index(names, key)
-		if i < 0 {
-			return unknownKey(key, names)
-		}
-		keys[key] = true
-		target := effective[i].value
-		if l.flags.Changed(key) {
-			target = overridden[i].value
-		}
-		if err := target.decode(node); err != nil {
-			return fmt.Errorf("%s: %w", key, err)
-		}
+	if errors.Is(err, fs.ErrNotExist) && !l.commandLine.Changed("config") {
 		return nil
-	})
-}
-
-// Names lists the settings.
-func Names() []string {
-	var names []string
-	for _, setting := range Default().settings() {
-		names = append(names, setting.name)
+	} else if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
 	}
-	return names
+	root, err := parseYAML(l.file, content)
+	if root == nil {
+		return err
+	}
+	if located, failed := errors.AsType[lineError](setFlags(l.settings, root)); failed {
+		return fmt.Errorf("%s:%d: %w", l.file, located.line, located)
+	}
+	return nil
 }
 
 // ExplainFlagError adds the nearest valid name to the error for an unknown flag.
@@ -109,11 +85,14 @@ func ExplainFlagError(flags *pflag.FlagSet, err error) error {
 	if !ok || unknown.GetSpecifiedShortnames() != "" {
 		return err
 	}
-	var names []string
+	return fmt.Errorf("%w (nearest: --%s)", err, nearest(unknown.GetSpecifiedName(), visibleNames(flags)))
+}
+
+func visibleNames(flags *pflag.FlagSet) (names []string) {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		if !flag.Hidden {
 			names = append(names, flag.Name)
 		}
 	})
-	return fmt.Errorf("%w (nearest: --%s)", err, nearest(unknown.GetSpecifiedName(), names))
+	return names
 }

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -29,36 +28,7 @@ const (
 // SocketPath returns the path in a unix:// endpoint.
 func SocketPath(endpoint string) string { return strings.TrimPrefix(endpoint, unixScheme) }
 
-func text(target *string, kind string, parse func(string) (string, error)) *scalar[string] {
-	return &scalar[string]{target: target, kind: kind, parse: parse, format: func(s string) string { return s }}
-}
-
-func choice(target *string, valid ...string) value {
-	return text(target, "string", func(given string) (string, error) {
-		if lower := strings.ToLower(given); slices.Contains(valid, lower) {
-			return lower, nil
-		}
-		named := slices.DeleteFunc(slices.Clone(valid), func(s string) bool { return s == "" })
-		return "", fmt.Errorf("%q is not one of %s (nearest: %s)", given, strings.Join(named, ", "), nearest(given, named))
-	})
-}
-
-func path(target *string) value {
-	setting := text(target, "path", parsePath)
-	setting.parseInFile = parseAbsolutePath
-	return setting
-}
-
-func optionalPath(target *string) value {
-	setting := text(target, "path", optional(parsePath))
-	setting.parseInFile = optional(parseAbsolutePath)
-	return setting
-}
-
-func paths(target *[]string) value {
-	return &list{target: target, kind: "paths", parse: parsePath, parseInFile: parseAbsolutePath}
-}
-
+// optional makes a parser accept the empty text too.
 func optional(parse func(string) (string, error)) func(string) (string, error) {
 	return func(given string) (string, error) {
 		if given == "" {
@@ -73,14 +43,6 @@ func parsePath(given string) (string, error) {
 		return "", errors.New("the path is empty")
 	}
 	return filepath.Abs(given)
-}
-
-// parseAbsolutePath is for the file, where it is unclear what a relative path would start from.
-func parseAbsolutePath(given string) (string, error) {
-	if !filepath.IsAbs(given) {
-		return "", fmt.Errorf("%q is not an absolute path", given)
-	}
-	return filepath.Clean(given), nil
 }
 
 func parseSocket(given string) (string, error) {
@@ -104,14 +66,12 @@ func parseListenEndpoint(given string) (string, error) {
 	return parseSocket(given)
 }
 
-func parseNamespace(given string) (string, error) {
+func parseName(given string) (string, error) {
 	if identifiers.Validate(given) != nil {
 		return "", fmt.Errorf("%q is not a name of letters and digits, joined by single dots, dashes or underscores", given)
 	}
 	return given, nil
 }
-
-func parseOptionalName(given string) (string, error) { return optional(parseNamespace)(given) }
 
 func parseImage(given string) (string, error) {
 	if _, err := reference.ParseNormalizedNamed(given); err != nil {
@@ -137,8 +97,6 @@ func parseStreamingAddress(given string) (string, error) {
 	return parseHostPort(given)
 }
 
-func parseMetricsAddress(given string) (string, error) { return optional(parseHostPort)(given) }
-
 func parseHostPort(given string) (string, error) {
 	_, port, err := net.SplitHostPort(given)
 	if err == nil {
@@ -150,53 +108,51 @@ func parseHostPort(given string) (string, error) {
 	return given, nil
 }
 
-func boolean(target *bool) value {
-	return &scalar[bool]{target: target, kind: "bool", format: strconv.FormatBool, parse: func(given string) (bool, error) {
-		switch strings.ToLower(given) {
-		case "true", "t", "yes", "on", "1":
-			return true, nil
-		case "false", "f", "no", "off", "0":
-			return false, nil
-		}
-		return false, fmt.Errorf("%q is not true or false (nearest: %s)", given, nearest(given, []string{"true", "false"}))
-	}}
+// parseBool accepts YAML's spellings as well as those of strconv.ParseBool.
+func parseBool(given string) (bool, error) {
+	switch strings.ToLower(given) {
+	case "true", "t", "yes", "on", "1":
+		return true, nil
+	case "false", "f", "no", "off", "0":
+		return false, nil
+	}
+	return false, fmt.Errorf("%q is not true or false (nearest: %s)", given, nearest(given, []string{"true", "false"}))
 }
 
-func duration(target *time.Duration) value {
-	return &scalar[time.Duration]{target: target, kind: "duration", format: time.Duration.String, parse: func(given string) (time.Duration, error) {
-		parsed, err := time.ParseDuration(given)
-		if err != nil || parsed <= 0 {
-			return 0, fmt.Errorf("%q is not a time above zero with its unit, such as 90s or 2m", given)
-		}
-		return parsed, nil
-	}}
+func parseDuration(given string) (time.Duration, error) {
+	parsed, err := time.ParseDuration(given)
+	if err != nil || parsed <= 0 {
+		return 0, fmt.Errorf("%q is not a time above zero with its unit, such as 90s or 2m", given)
+	}
+	return parsed, nil
 }
 
-func size(target *int64, least int64) value {
-	format := func(bytes int64) string { return resource.NewQuantity(bytes, resource.BinarySI).String() }
-	return &scalar[int64]{target: target, kind: "size", format: format, parse: func(given string) (int64, error) {
-		quantity, err := resource.ParseQuantity(given)
-		if err != nil {
-			return 0, fmt.Errorf("%q is not a size, such as 64Mi or 1Gi", given)
-		}
-		if quantity.CmpInt64(least) < 0 || quantity.CmpInt64(math.MaxInt64) >= 0 {
-			return 0, fmt.Errorf("%q is out of range: give at least %s, and a unit such as Mi", given, format(least))
-		}
-		return quantity.Value(), nil
-	}}
+func parseSpoolSize(given string) (int64, error) {
+	quantity, err := resource.ParseQuantity(given)
+	if err != nil {
+		return 0, fmt.Errorf("%q is not a size, such as 64Mi or 1Gi", given)
+	}
+	if quantity.CmpInt64(minSpoolSize) < 0 || quantity.CmpInt64(math.MaxInt64) >= 0 {
+		return 0, fmt.Errorf("%q is out of range: give at least %s, and a unit such as Mi", given, formatSize(minSpoolSize))
+	}
+	return quantity.Value(), nil
 }
 
-func share(target *float64) value {
-	format := func(fraction float64) string { return strconv.FormatFloat(fraction*100, 'g', 12, 64) + "%" }
-	return &scalar[float64]{target: target, kind: "percent", format: format, parse: func(given string) (float64, error) {
-		digits, isPercent := strings.CutSuffix(given, "%")
-		number, err := strconv.ParseFloat(strings.TrimSpace(digits), 64)
-		switch {
-		case err == nil && isPercent && number > 0 && number <= 100:
-			return number / 100, nil
-		case err == nil && !isPercent && number > 0 && number < 1:
-			return number, nil
-		}
-		return 0, fmt.Errorf("%q is not a share above 0%% and up to 100%%, such as 2%%", given)
-	}}
+func formatSize(bytes int64) string { return resource.NewQuantity(bytes, resource.BinarySI).String() }
+
+// parseShare reads "2%" or "0.02". It refuses a bare number from 1 up, which could be meant either way.
+func parseShare(given string) (float64, error) {
+	digits, isPercent := strings.CutSuffix(given, "%")
+	number, err := strconv.ParseFloat(strings.TrimSpace(digits), 64)
+	switch {
+	case err == nil && isPercent && number > 0 && number <= 100:
+		return number / 100, nil
+	case err == nil && !isPercent && number > 0 && number < 1:
+		return number, nil
+	}
+	return 0, fmt.Errorf("%q is not a share above 0%% and up to 100%%, such as 2%%", given)
+}
+
+func formatShare(fraction float64) string {
+	return strconv.FormatFloat(fraction*100, 'g', 12, 64) + "%"
 }
