@@ -3,7 +3,6 @@ package backend
 import (
 	"syscall"
 
-	specs "github.com/opencontainers/runtime-spec/specs-go"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -95,8 +94,6 @@ type Container struct {
 	JoinID     string
 	JoinPID    int
 	StopSignal syscall.Signal
-	// Adjust, if set, edits the finished OCI spec. The core sets it only where Traits.JoinsByPath holds.
-	Adjust func(*specs.Spec) error
 }
 
 // Layout is what the links in a container's image mean for its mounts.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -39,6 +40,29 @@ func OpenProcess(pid int, containerID string) (*Process, error) {
 		return nil, err
 	}
 	return p, nil
+}
+
+// killPatience is how long a process gets to die of SIGKILL. One in a paused container never does on cgroup v1.
+const killPatience = time.Second
+
+// Signal signals a container's main process, which is far quicker than a daemon's request: that
+// starts the OCI runtime, and Docker first syncs two files. The shim kills what the process leaves
+// behind either way. It reports false if the daemon must be asked after all.
+func Signal(ctx context.Context, pid int, containerID string, signal syscall.Signal) bool {
+	main, err := OpenProcess(pid, containerID)
+	if err != nil {
+		return false
+	}
+	defer main.Close()
+	if main.Signal(signal) != nil {
+		return false
+	}
+	if signal != syscall.SIGKILL {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	defer cancel()
+	return main.Wait(ctx)
 }
 
 // InContainer reports whether the process is in a cgroup of this container.

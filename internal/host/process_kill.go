@@ -93,7 +93,7 @@ func KillChildless(chosen func(pid int, args []string) bool) error {
 			continue
 		}
 		if handle := open(p); handle != nil {
-			err = errors.Join(err, signal(handle, unix.SIGKILL), handle.Release())
+			err = errors.Join(err, send(handle, unix.SIGKILL), handle.Release())
 		}
 	}
 	return err
@@ -118,7 +118,7 @@ func kill(root int, inContainer func(pid int) bool) error {
 			}
 			seen[member.pid] = true
 			if handle := open(member); handle != nil {
-				errs = append(errs, signal(handle, unix.SIGSTOP))
+				errs = append(errs, send(handle, unix.SIGSTOP))
 				stopped = append(stopped, handle)
 			}
 		}
@@ -127,7 +127,7 @@ func kill(root int, inContainer func(pid int) bool) error {
 		}
 	}
 	for _, handle := range stopped {
-		errs = append(errs, signal(handle, unix.SIGKILL), handle.Release())
+		errs = append(errs, send(handle, unix.SIGKILL), handle.Release())
 	}
 	return errors.Join(errs...)
 }
@@ -165,7 +165,7 @@ func open(listed process) *os.Process {
 	return handle
 }
 
-func signal(handle *os.Process, sig unix.Signal) error {
+func send(handle *os.Process, sig unix.Signal) error {
 	if err := handle.Signal(sig); err != nil && !errors.Is(err, os.ErrProcessDone) {
 		return fmt.Errorf("signal process %d: %w", handle.Pid, err)
 	}

@@ -79,6 +79,7 @@ type Backend struct {
 var (
 	_ backend.Backend    = (*Backend)(nil)
 	_ backend.ImageStore = (*Backend)(nil)
+	_ backend.SpecEditor = (*Backend)(nil)
 )
 
 // New checks the options. It does not contact the daemon.

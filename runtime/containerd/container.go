@@ -59,7 +59,6 @@ type container struct {
 	sawOOM atomic.Bool
 	// interrupted is set once a start has been undone.
 	interrupted atomic.Bool
-	killed      atomic.Bool
 	// wait is set while a goroutine waits for the exit.
 	wait atomic.Pointer[exitWait]
 	// stopCreating ends the waits and retries of the latest start.
@@ -77,8 +76,7 @@ type knowledge struct {
 	launch *launch
 	exit   *exit
 	// rootfs is kept from the create to the start.
-	rootfs   []mount.Mount
-	oomAlarm *oomAlarm
+	rootfs []mount.Mount
 	// drained is set once all output is in the spool, and reaped once we have deleted the task.
 	drained, reaped bool
 }

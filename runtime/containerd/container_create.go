@@ -37,6 +37,11 @@ func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string
 
 // Create implements backend.Backend.
 func (b *Backend) Create(ctx context.Context, request *backend.Container) (string, error) {
+	return b.CreateEdited(ctx, request, func(*specs.Spec) error { return nil })
+}
+
+// CreateEdited implements backend.SpecEditor.
+func (b *Backend) CreateEdited(ctx context.Context, request *backend.Container, edit func(*specs.Spec) error) (string, error) {
 	making, err := b.begin(ctx, &request.Process, backend.RoleContainer)
 	if err != nil {
 		return "", err
@@ -58,10 +63,8 @@ func (b *Backend) Create(ctx context.Context, request *backend.Container) (strin
 	if err != nil {
 		return "", err
 	}
-	if request.Adjust != nil {
-		if err := request.Adjust(spec); err != nil {
-			return "", err
-		}
+	if err := edit(spec); err != nil {
+		return "", err
 	}
 	if err := making.commit(ctx, spec); err != nil {
 		return "", err

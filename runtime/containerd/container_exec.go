@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
@@ -22,9 +21,6 @@ import (
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 )
-
-// cancelGrace is how long a cancelled exec waits to see its process killed.
-const cancelGrace = time.Second
 
 // An execution is one command in a container.
 type execution struct {
@@ -70,30 +66,12 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 		ContainerID: c.id, ExecID: "exec-" + rand.Text(), Spec: encoded, Terminal: streams.TTY,
 	}}
 	created(e.request.GetExecID())
-	result := make(chan execResult, 1)
-	go func() {
-		code, err := e.run(ctx, scratch)
-		result <- execResult{code, err}
-		e.delete(ctx)
-	}()
-	var outcome execResult
-	select {
-	case outcome = <-result:
-	case <-ctx.Done():
-		grace := cancelGrace
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			grace += drainPatience
-		}
-		select {
-		case outcome = <-result:
-		case <-time.After(grace):
-			return 0, ctx.Err()
-		}
-	}
-	if outcome.err != nil && ctx.Err() != nil {
+	code, err := e.run(ctx, scratch)
+	go e.delete(ctx)
+	if err != nil && ctx.Err() != nil {
 		return 0, ctx.Err()
 	}
-	return outcome.code, outcome.err
+	return code, err
 }
 
 func (e *execution) run(ctx context.Context, scratch string) (int, error) {

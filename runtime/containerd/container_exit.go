@@ -56,7 +56,7 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 	default:
 		b.await(c)
 		state := c.snapshot().launch.state(backend.Running)
-		state.PID = int(process.GetPid())
+		state.PID, state.Sandboxed = int(process.GetPid()), p.sandboxed
 		return state, nil
 	}
 }
@@ -84,26 +84,20 @@ func (b *Backend) inspectWithoutTask(ctx context.Context, daemon *connection, c 
 func (k knowledge) exitedState() backend.State {
 	state := k.launch.state(backend.Exited)
 	state.ExitCode, state.FinishedAt, state.OOMKilled = k.exit.Code, k.exit.FinishedAt, k.exit.OOMKilled
-	state.KilledUnstarted = k.launch == nil && uint32(k.exit.Code) == killedStatus && !k.exit.OOMKilled
+	state.KilledUnstarted = k.launch == nil && k.exit.Code == backend.KilledCode && !k.exit.OOMKilled
 	return state
 }
 
-// ended records the first word of an exit. It must come before the task's deletion takes the cgroup away.
+// ended records the first word of an exit.
 func (c *container) ended(status uint32, at *timestamppb.Timestamp) {
 	c.learn(func(k *knowledge) {
 		if k.exit != nil {
 			return
 		}
-		k.exit = &exit{Code: int32(status), FinishedAt: time.Now()}
+		k.exit = &exit{Code: int32(status), FinishedAt: time.Now(), OOMKilled: c.sawOOM.Load()}
 		if at.GetSeconds() > 0 {
 			k.exit.FinishedAt = at.AsTime()
 		}
-		var watch oomWatch
-		if k.launch != nil {
-			watch = k.launch.OOM
-		}
-		// The counters are consulted in any case, so that no other container is blamed for these kills.
-		k.exit.OOMKilled = watch.settle(status == killedStatus && !c.killed.Load(), k.oomAlarm) || c.sawOOM.Load()
 	})
 }
 

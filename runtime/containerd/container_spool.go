@@ -151,6 +151,5 @@ func (c *container) closeFiles() {
 	for _, running := range c.copies {
 		running.finish()
 	}
-	c.oomAlarm.close()
-	c.copies, c.oomAlarm = nil, nil
+	c.copies = nil
 }

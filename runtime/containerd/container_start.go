@@ -25,16 +25,16 @@ type launch struct {
 	LayerDir  string    `json:"layerDir,omitempty"`
 	Terminal  bool      `json:"terminal,omitempty"`
 	Shim      taskShim  `json:"shim,omitzero"`
-	OOM       oomWatch  `json:"oom,omitzero"`
+	OOM       oomCount  `json:"oom,omitzero"`
 }
 
-// StartPause implements backend.Backend. The pod's namespaces exist already, so nobody waits for its process.
-func (b *Backend) StartPause(ctx context.Context, ref backend.Ref, _ func(pid int)) (backend.State, error) {
-	return b.Start(ctx, ref)
+// An oomCount is only read. Earlier releases wrote it, and the core's record now holds the figure.
+type oomCount struct {
+	KillsBefore uint64 `json:"orphans,omitempty"`
 }
 
-// Start implements backend.Backend.
-func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
+// StartTask implements backend.Tasks. It calls created while the process still waits for its start.
+func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
 	daemon, c, p, err := b.open(ctx, ref)
 	if err != nil {
 		return backend.State{}, err
@@ -73,18 +73,14 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 
 	// The process waits for the start, so nothing noted here can be too late.
 	started := &launch{PID: pid, LayerDir: layerDir(rootfs), Terminal: p.process.Terminal}
-	var alarm *oomAlarm
 	if !p.sandboxed {
 		started.Shim = findShim(pid, c)
-		started.OOM, alarm = watchOOM(p.cgroupsPath)
 	}
+	created(pid)
 	started.StartedAt = time.Now()
 	// On a full disk the container still starts; only recovery would know less.
 	_ = launchNote.Save(c.dir, *started)
-	c.learn(func(k *knowledge) {
-		k.oomAlarm.close()
-		k.launch, k.oomAlarm, k.rootfs = started, alarm, nil
-	})
+	c.learn(func(k *knowledge) { k.launch, k.rootfs = started, nil })
 	if _, err := daemon.tasks.Start(ctx, &tasksapi.StartRequest{ContainerID: c.id}); err != nil {
 		if code := daemonCode(err); code == codes.Unavailable || ctx.Err() != nil {
 			// It may be running, and end before the daemon is back.
@@ -93,7 +89,9 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 		return backend.State{}, failure("start the container's task", err)
 	}
 	b.await(c)
-	return started.state(backend.Running), nil
+	state := started.state(backend.Running)
+	state.Sandboxed = p.sandboxed
+	return state, nil
 }
 
 // AbortStart implements backend.Backend. Cancelling the request would not do: the shim never hears of

@@ -19,42 +19,21 @@ import (
 
 // Signal implements backend.Backend. When the main process dies, the kernel or the shim kills the rest.
 func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Signal) error {
-	daemon, c, p, err := b.open(ctx, ref)
+	daemon, c, _, err := b.open(ctx, ref)
 	if err != nil {
 		return err
 	}
+	// The request for a signal does not wait for a slow shim, and this does.
 	process, err := daemon.process(ctx, c.id, "")
-	if err != nil {
+	if err != nil || process.GetStatus() == task.Status_STOPPED {
 		return failure("ask for the container's task", unlessAbsent(err))
 	}
-	return c.signal(ctx, daemon, p, process, signal)
+	return daemon.signal(ctx, c.id, signal)
 }
 
-func (c *container) signal(ctx context.Context, daemon *connection, p *plan, process *task.Process, signal syscall.Signal) error {
-	if process.GetStatus() == task.Status_STOPPED {
-		return nil
-	}
-	if signal == unix.SIGKILL {
-		c.killed.Store(true)
-	}
-	if process.GetStatus() == task.Status_RUNNING && !p.sandboxed && signalDirectly(int(process.GetPid()), c.id, signal) {
-		return nil
-	}
-	_, err := daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: c.id, Signal: uint32(signal)})
-	if err = unlessAbsent(err); err != nil {
-		c.killed.Store(false)
-	}
-	return failure("signal the container", err)
-}
-
-// signalDirectly spares the shim a run of the OCI runtime.
-func signalDirectly(pid int, id string, signal syscall.Signal) bool {
-	main, err := host.OpenProcess(pid, id)
-	if err != nil {
-		return false
-	}
-	defer main.Close()
-	return main.Signal(signal) == nil
+func (daemon *connection) signal(ctx context.Context, id string, signal syscall.Signal) error {
+	_, err := daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: id, Signal: uint32(signal)})
+	return failure("signal the container", unlessAbsent(err))
 }
 
 // Release implements backend.Backend.
@@ -126,8 +105,10 @@ func (b *Backend) reap(ctx context.Context, daemon *connection, c *container, p 
 		// wait for it would never end. The OCI runtime kills a created container as it deletes it.
 		killStrays(ctx, c, p)
 	default:
-		if err := c.signal(ctx, daemon, p, process, unix.SIGKILL); err != nil {
-			return err
+		if p.sandboxed || !host.Signal(ctx, int(process.GetPid()), c.id, unix.SIGKILL) {
+			if err := daemon.signal(ctx, c.id, unix.SIGKILL); err != nil {
+				return err
+			}
 		}
 		if _, err := daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id}); unlessAbsent(err) != nil {
 			return failure("wait for the container to die", err)
@@ -168,7 +149,6 @@ func (c *container) forgetTask() {
 	c.endWait()
 	c.closeFiles()
 	c.learn(func(k *knowledge) { *k = knowledge{plan: k.plan} })
-	c.killed.Store(false)
 	c.sawOOM.Store(false)
 	for _, name := range []string{string(launchNote), string(exitNote), undoingFile} {
 		_ = os.Remove(c.path(name))

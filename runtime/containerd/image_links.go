@@ -12,7 +12,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 )
 
-// ReadLinks implements backend.LinkReader.
+// ReadLinks implements backend.ImageFiles.
 func (b *Backend) ReadLinks(ctx context.Context, image *backend.Image, read func(backend.Readlink) error) error {
 	daemon, err := b.daemon()
 	if err != nil {

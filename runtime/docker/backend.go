@@ -45,7 +45,6 @@ type Backend struct {
 
 	containers containerCache
 	images     imageCache
-	oom        oomLedger
 	// scratchInUse holds the keys of the scratch containers that a call is reading.
 	scratchInUse sync.Map
 }

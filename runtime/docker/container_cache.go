@@ -11,11 +11,8 @@ type remembered struct {
 	hostPID atomic.Int64
 	// ownStart is set from our start request until its event.
 	ownStart atomic.Bool
-	// killed is set once we have sent SIGKILL.
-	killed   atomic.Bool
 	imageID  atomic.Pointer[string]
 	layerDir atomic.Pointer[string]
-	oom      atomic.Pointer[oomWatch]
 
 	// made is told the PID when containerd has made the process, which is before Docker starts it.
 	made atomic.Pointer[func(pid int)]
@@ -52,7 +49,6 @@ func (c *containerCache) takeOwnStart(id string) bool {
 
 func (c *containerCache) forget(id string) {
 	if known, ok := c.byID.LoadAndDelete(id); ok {
-		known.(*remembered).oom.Load().stop()
 		known.(*remembered).witnessInto("")
 	}
 }

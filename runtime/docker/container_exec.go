@@ -20,16 +20,8 @@ import (
 	"github.com/criserver/criserver/internal/host"
 )
 
-const (
-	// drainPatience covers the two seconds for which Docker waits, after a command has exited, for
-	// its background children to close the streams. Docker does not give the exit code before that,
-	// and may spend as long on an earlier exec first.
-	drainPatience = 5 * time.Second
-	// cancelPatience is how long a cancelled call waits for the kill, which then goes on without it.
-	cancelPatience = 500 * time.Millisecond
-	// killLimit keeps the kills of a frozen container's probes from piling up. The core ends such a command later.
-	killLimit = time.Minute
-)
+// killLimit keeps the kills of a frozen container's probes from piling up. The core ends such a command later.
+const killLimit = time.Minute
 
 // execution is one exec in a container.
 type execution struct {
@@ -118,23 +110,9 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 		err = ctx.Err()
 	}
 
-	timedOut := errors.Is(err, context.DeadlineExceeded)
-	patience := time.After(cancelPatience)
-	if timedOut {
-		patience = time.After(drainPatience)
-	}
-	found := make(chan *container.ExecInspect, 1)
-	go func() { found <- e.kill(ctx) }()
-	select {
-	case exited := <-found:
-		if exited != nil && timedOut {
-			select {
-			case <-s.copied:
-				return *exited, s.copyErr
-			case <-patience:
-			}
-		}
-	case <-patience:
+	if exited := e.kill(ctx); exited != nil && errors.Is(err, context.DeadlineExceeded) {
+		<-s.copied
+		return *exited, s.copyErr
 	}
 	return container.ExecInspect{}, err
 }

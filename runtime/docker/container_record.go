@@ -2,6 +2,7 @@ package docker
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"path"
 	"path/filepath"
@@ -29,8 +30,6 @@ type record struct {
 	ShimGroup string `json:"shimGroup,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.
 	CgroupFiles map[string]string `json:"cgroupFiles,omitempty"`
-	// OOMScore is from an update before the start, which Docker has no field for.
-	OOMScore *int64 `json:"oomScore,omitempty"`
 }
 
 func (d *daemon) newRecord(request *container.CreateRequest) record {
@@ -56,6 +55,12 @@ func (r record) save(ref backend.Ref) error {
 		return fmt.Errorf("save the container's record: %w", err)
 	}
 	return nil
+}
+
+// Cgroup says where Docker puts the container. It does not ask the daemon.
+func (*Backend) Cgroup(_ context.Context, ref backend.Ref) (backend.Cgroup, error) {
+	saved := loadRecord(ref)
+	return backend.Cgroup{Path: saved.cgroupPath(ref.ID), Scope: saved.Systemd}, nil
 }
 
 // cgroupPath returns where Docker puts the container, or "" if that is not known.

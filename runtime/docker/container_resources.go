@@ -152,9 +152,6 @@ func (b *Backend) Update(ctx context.Context, ref backend.Ref, r *runtimeapi.Lin
 	}
 	saved := loadRecord(ref)
 	saved.CgroupFiles = files
-	if !before.State.Running {
-		saved.OOMScore = new(r.GetOomScoreAdj())
-	}
 	return saved.save(ref)
 }
 

@@ -15,44 +15,31 @@ import (
 	"github.com/criserver/criserver/internal/host"
 )
 
-// StartPause is Start, and tells of the process as soon as Docker's containerd does.
-func (b *Backend) StartPause(ctx context.Context, ref backend.Ref, made func(pid int)) (backend.State, error) {
-	known := b.containers.get(ref.ID)
-	known.made.Store(&made)
-	defer known.made.Store(nil)
-	return b.Start(ctx, ref)
-}
-
-// Start starts a created container.
-func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, error) {
+// StartTask starts a created container. It calls created when Docker's containerd tells of the process.
+func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return backend.State{}, err
 	}
 	known := b.containers.get(ref.ID)
 	known.witnessInto(ref.Dir)
-	saved := loadRecord(ref)
-	watch := b.oom.watch(saved, ref.ID)
-	known.oom.Swap(watch).stop()
+	known.made.Store(&created)
+	defer known.made.Store(nil)
 	known.ownStart.Store(true)
 	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
 	if err != nil {
 		known.ownStart.Store(false)
 		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
-			saved.killStrays(ctx, ref.ID)
+			loadRecord(ref).killStrays(ctx, ref.ID)
 		}
 		return backend.State{}, explainStart(err, ref.ID)
 	}
-	watch.started()
 
 	state, err := b.state(ctx, d, ref)
 	if err != nil || state.Phase != backend.Running {
 		return state, err
 	}
-	if err = known.limitOnce(ref, state.PID); err == nil && saved.OOMScore != nil {
-		err = host.SetOOMScore(ref.ID, state.PID, *saved.OOMScore)
-	}
-	if err != nil && host.InContainer(state.PID, ref.ID) {
+	if err := known.limitOnce(ref, state.PID); err != nil && host.InContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
 		return backend.State{}, errors.Join(err, b.Signal(context.WithoutCancel(ctx), ref, syscall.SIGKILL))
 	}
@@ -64,9 +51,6 @@ func (b *Backend) Start(ctx context.Context, ref backend.Ref) (backend.State, er
 func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 	ids, _ := b.daemonIDs(ctx, ref) // The core calls again.
 	for _, id := range ids {
-		if known := b.containers.peek(id); known != nil {
-			known.killed.Store(true)
-		}
 		if err := host.KillRuntime(id); err != nil {
 			logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
 		}
@@ -122,11 +106,9 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 	}
 	known.imageID.Store(&inspected.Image)
 	known.hostPID.Store(0)
-	if state.Phase == backend.Running && d.onHost(inspected.HostConfig.Runtime) {
+	state.Sandboxed = !d.onHost(inspected.HostConfig.Runtime)
+	if state.Phase == backend.Running && !state.Sandboxed {
 		known.hostPID.Store(int64(state.PID))
-	}
-	if state.Phase == backend.Exited && known.oom.Load().settle(state.ExitCode == exitKilled && !known.killed.Load()) {
-		state.OOMKilled = true
 	}
 	if dir := known.layerDir.Load(); dir != nil {
 		state.LayerDir = *dir

@@ -6,7 +6,6 @@ import (
 	"os"
 	"strconv"
 	"syscall"
-	"time"
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/sirupsen/logrus"
@@ -16,23 +15,11 @@ import (
 	"github.com/criserver/criserver/internal/host"
 )
 
-// killPatience is how long SIGKILL may take before Docker is asked: only it can thaw a paused container.
-const killPatience = time.Second
-
-// Signal signals the main process. Where it can, it does so itself: Docker would first sync two
-// files and start runc. The shim kills what the process leaves behind either way.
+// Signal has Docker signal the main process.
 func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Signal) error {
 	d, err := b.daemon()
 	if err != nil {
 		return err
-	}
-	if known := b.containers.peek(ref.ID); known != nil {
-		if signal == syscall.SIGKILL {
-			known.killed.Store(true)
-		}
-		if signalDirectly(ctx, int(known.hostPID.Load()), ref.ID, signal) {
-			return nil
-		}
 	}
 	err = tell(d, "container_kill", func() error { return d.api.ContainerKill(ctx, ref.ID, strconv.Itoa(int(signal))) })
 	if errors.Is(err, errclass.NotFound) || says(err, "is not running") || killedButSlow(err) {
@@ -44,28 +31,8 @@ func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Si
 // killedButSlow recognises a SIGKILL whose exit Docker did not hear of within its own 12 s (Kill in moby's daemon/kill.go).
 func killedButSlow(err error) bool { return says(err, "did not receive an exit event") }
 
-func signalDirectly(ctx context.Context, pid int, id string, signal syscall.Signal) bool {
-	main, err := host.OpenProcess(pid, id)
-	if err != nil {
-		return false
-	}
-	defer main.Close()
-	if main.Signal(signal) != nil {
-		return false
-	}
-	if signal != syscall.SIGKILL {
-		return true
-	}
-	ctx, cancel := context.WithTimeout(ctx, killPatience)
-	defer cancel()
-	return main.Wait(ctx)
-}
-
 // Release frees what we hold for an ended container. Docker has already freed its own part.
 func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
-	if known := b.containers.peek(ref.ID); known != nil {
-		known.oom.Load().stop()
-	}
 	loadRecord(ref).removeUnusedCgroup(ref.ID)
 	if _, err := os.Lstat(stageDir(ref)); errors.Is(err, os.ErrNotExist) {
 		return nil
@@ -97,7 +64,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	}
 	for _, id := range ids {
 		known := b.containers.peek(id)
-		if known != nil && signalDirectly(ctx, int(known.hostPID.Load()), id, syscall.SIGKILL) {
+		if known != nil && host.Signal(ctx, int(known.hostPID.Load()), id, syscall.SIGKILL) {
 			// A forced removal that overtakes Docker's handling of the exit can fail.
 			if err := tell(d, "container_wait", func() error { return d.wait(ctx, id, container.WaitConditionNotRunning) }); errclass.NotFound.Ignore(err) != nil {
 				return err

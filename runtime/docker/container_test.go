@@ -1,9 +1,6 @@
 package docker
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -156,23 +153,4 @@ func TestStateHasNoTimeThatHasNotCome(t *testing.T) {
 	quick := translateState(&container.State{StartedAt: "2026-01-01T00:00:02Z", FinishedAt: "2026-01-01T00:00:01Z", ExitCode: 3})
 	assert.Equal(t, backend.Exited, quick.Phase)
 	assert.False(t, quick.FinishedAt.Before(quick.StartedAt))
-}
-
-func TestLedgerGivesEachKillToOneExit(t *testing.T) {
-	pod := t.TempDir()
-	count := func(dir string, kills int) {
-		require.NoError(t, os.MkdirAll(filepath.Join(pod, dir), 0o700))
-		require.NoError(t, os.WriteFile(filepath.Join(pod, dir, "memory.events"), fmt.Appendf(nil, "oom 9\noom_kill %d\noom_group_kill 7\n", kills), 0o600))
-	}
-	var ledger oomLedger
-	count("", 2)
-	first, second, third := ledger.open(pod), ledger.open(pod), ledger.open(pod)
-
-	count("", 3)
-	count("second", 1)
-	assert.False(t, first.close(), "two kills are old, and one is a living sibling's")
-	require.NoError(t, os.RemoveAll(filepath.Join(pod, "second")))
-	assert.True(t, second.close())
-	assert.False(t, third.close(), "the kill is already claimed")
-	assert.Empty(t, ledger.accounts)
 }

@@ -263,7 +263,7 @@ func TestDaemonErrorsGetTheirClass(t *testing.T) {
 	} {
 		b, fake := connectFake(t, "1.44")
 		fake.HandleFunc("POST /containers/a/start", func(w http.ResponseWriter, _ *http.Request) { refuse(w, fault.status, fault.message) })
-		_, err := b.Start(t.Context(), backend.Ref{ID: "a"})
+		_, err := b.StartTask(t.Context(), backend.Ref{ID: "a"}, func(int) {})
 		require.ErrorContains(t, err, fault.message)
 		assert.Equal(t, fault.want, errclass.Code(err), fault.message)
 	}

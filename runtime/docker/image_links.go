@@ -14,7 +14,7 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// ReadLinks implements backend.LinkReader.
+// ReadLinks implements backend.ImageFiles.
 func (b *Backend) ReadLinks(ctx context.Context, image *backend.Image, read func(backend.Readlink) error) error {
 	d, err := b.daemon()
 	if err != nil {

@@ -25,7 +25,7 @@ var errNotCached = errors.New("the image must be read")
 
 // ImageLinks follows paths through the links in images. It opens an image only for a file that it has not seen there.
 type ImageLinks struct {
-	reader backend.LinkReader
+	reader backend.ImageFiles
 
 	mu     sync.Mutex
 	images *lru.Cache
@@ -41,7 +41,7 @@ type imageEntries struct {
 }
 
 // NewImageLinks returns an ImageLinks that reads through the backend.
-func NewImageLinks(reader backend.LinkReader) *ImageLinks {
+func NewImageLinks(reader backend.ImageFiles) *ImageLinks {
 	return &ImageLinks{reader: reader, images: lru.New(maxCachedImages)}
 }
 

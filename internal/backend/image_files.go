@@ -1,12 +1,11 @@
 package backend
 
-import "context"
+// MaxAccountsFile is the most that is read of an image's /etc/passwd or /etc/group.
+const MaxAccountsFile = 10 << 20
 
-// LinkReader reads the symbolic links in images.
-type LinkReader interface {
-	// ReadLinks lends read a view of an image's files. Opening one is slow, so the core caches the answers.
-	ReadLinks(ctx context.Context, image *Image, read func(Readlink) error) error
-}
+// Accounts are an image's /etc/passwd and /etc/group. A missing file is empty. Links are followed
+// inside the image. One that is too large, or is no regular file, is an Invalid error.
+type Accounts struct{ Passwd, Group []byte }
 
 // Readlink describes one file in an image. The path is absolute and clean, and none of its parents is a link.
 type Readlink func(path string) (Entry, error)
