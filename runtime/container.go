@@ -13,6 +13,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/crilog"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -35,6 +36,10 @@ type container struct {
 	interrupted atomic.Bool
 	// queued marks a container that has a check waiting for its lock.
 	queued atomic.Bool
+	// hostPID is the main process while it is known to run on this kernel, and not in a sandbox.
+	hostPID atomic.Int64
+	// oom is set while the container may have a process. lock guards it.
+	oom *host.OOMWatch
 	upkeep
 }
 

@@ -117,10 +117,7 @@ func (s *Service) buildContainer(ctx context.Context, c *container, plan *backen
 		return err
 	}
 	plan.Mounts = mounts.ArrangeIn(plan.Layout, s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
-	if s.plugins != nil {
-		plan.Adjust = s.adjuster(ctx, c)
-	}
-	id, err := s.backend.Create(ctx, plan)
+	id, err := s.createInDaemon(ctx, c, plan)
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,6 @@ import (
 const (
 	// unknownCode is the exit code of a container whose end no one saw.
 	unknownCode = 255
-	killedCode  = 128 + int32(syscall.SIGKILL)
 	// drainLimit bounds how long a hung log volume can hide an exit.
 	drainLimit = time.Minute
 )
@@ -36,14 +35,21 @@ type exit struct {
 func (c *container) exitOf(state backend.State) exit {
 	e := exit{code: state.ExitCode, reason: "Error", message: state.Message, at: cmp.Or(state.FinishedAt, time.Now())}
 	killedAt := c.killedAt.Load()
-	killedByUs := e.code == killedCode && killedAt != nil && killedAt.Before(e.at)
+	killedByUs := e.code == backend.KilledCode && killedAt != nil && killedAt.Before(e.at)
+	oomKilled := c.endOOMWatch(e.code == backend.KilledCode && !killedByUs) || state.OOMKilled
 	switch {
 	case e.code == 0:
 		e.reason = "Completed"
-	case state.OOMKilled && !killedByUs:
+	case oomKilled && !killedByUs:
 		e.reason = "OOMKilled"
 	}
 	return e
+}
+
+func (c *container) endOOMWatch(unexplainedKill bool) bool {
+	watch := c.oom
+	c.oom = nil
+	return watch != nil && watch.End(unexplainedKill)
 }
 
 func unknownExit(message string) exit {
@@ -102,6 +108,11 @@ func (s *Service) check(ctx context.Context, c *container) error {
 		return s.killRevived(ctx, c)
 	}
 
+	if v.live() && c.oom == nil {
+		if group, err := s.backend.Cgroup(ctx, s.ref(c)); err == nil {
+			c.oom = host.WatchOOM(group, v.GetOomKillsBefore())
+		}
+	}
 	state, err := s.backend.Inspect(ctx, s.ref(c))
 	switch {
 	case errors.Is(err, errclass.NotFound):
@@ -126,7 +137,13 @@ func (s *Service) check(ctx context.Context, c *container) error {
 // apply takes a Running or Exited state from the daemon. The caller holds the container's lock.
 func (s *Service) apply(ctx context.Context, c *container, state backend.State) {
 	s.resumeLog(c)
-	if c.interrupted.Load() && state.ExitCode == killedCode && !c.view.Load().running() {
+	if c.oom != nil {
+		c.oom.Arm()
+	}
+	if !state.Sandboxed {
+		c.hostPID.Store(int64(state.PID))
+	}
+	if c.interrupted.Load() && state.ExitCode == backend.KilledCode && !c.view.Load().running() {
 		s.recordExit(ctx, c, startFailure(errInterrupted.Error()))
 		return
 	}
@@ -163,6 +180,7 @@ func (s *Service) apply(ctx context.Context, c *container, state backend.State) 
 
 // recordExit reports an exit once, after the log is drained: `kubectl logs -f` stops when it sees it.
 func (s *Service) recordExit(ctx context.Context, c *container, e exit) {
+	c.endOOMWatch(false)
 	drained := s.drainLog(ctx, c)
 	s.note(c, func(r *statev1.Container) {
 		r.Phase, r.Pid, r.PendingResources, r.LogUnfinished = statev1.Container_EXITED, 0, nil, !drained

@@ -12,6 +12,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -54,15 +55,24 @@ func (s *Service) start(ctx context.Context, c *container) error {
 	}
 	c.interrupted.Store(false)
 	c.killedAt.Store(nil)
-	if err := s.intend(c, func(r *statev1.Container) { r.Phase = statev1.Container_STARTING }); err != nil {
+	group, err := s.backend.Cgroup(ctx, s.ref(c))
+	if errclass.NotFound.Ignore(err) != nil {
 		return err
 	}
+	killsBefore := host.OOMKillsBefore(group)
+	if err := s.intend(c, func(r *statev1.Container) { r.Phase, r.OomKillsBefore = statev1.Container_STARTING, killsBefore }); err != nil {
+		return err
+	}
+	host.PrepareCgroup(group)
+	c.endOOMWatch(false)
+	watch := host.WatchOOM(group, killsBefore)
+	c.oom = watch
 
 	began := time.Now()
 	var started backend.State
-	err := s.plugins.Starting(ctx, c.pod.view.Load().Pod, v.Container)
+	err = s.plugins.Starting(ctx, c.pod.view.Load().Pod, v.Container)
 	if err == nil {
-		started, err = s.backend.Start(ctx, s.ref(c))
+		started, err = s.backend.StartTask(ctx, s.ref(c), func(int) { watch.Arm() })
 	}
 	switch {
 	case err == nil:

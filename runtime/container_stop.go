@@ -10,6 +10,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -92,6 +93,9 @@ func (s *Service) settleStart(ctx context.Context, c *container, grace time.Dura
 }
 
 func (s *Service) signal(ctx context.Context, c *container, signal syscall.Signal) error {
+	if host.Signal(ctx, int(c.hostPID.Load()), c.view.Load().GetId(), signal) {
+		return nil
+	}
 	if err := errclass.NotFound.Ignore(s.backend.Signal(ctx, s.ref(c), signal)); err != nil {
 		return fmt.Errorf("signal container %s: %w", c.view.Load().GetId(), err)
 	}
@@ -130,6 +134,7 @@ func (s *Service) removeLocked(ctx context.Context, c *container) error {
 	if follower := c.follower.Swap(nil); follower != nil {
 		follower.Close()
 	}
+	c.endOOMWatch(false)
 	s.options.Stats.Forget(v.GetId())
 	if err := s.backend.Remove(ctx, s.ref(c)); err != nil {
 		return fmt.Errorf("remove container %s: %w", v.GetId(), err)

@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -29,13 +30,8 @@ var (
 // exec runs a command in a container. One that cannot be run exits as it would in a shell, because
 // kubelet ignores a probe that ends in an error (pkg/kubelet/prober/worker.go).
 func (s *Service) exec(ctx context.Context, c *container, command []string, streams backend.Streams) (int, error) {
-	var marker string
-	code, err := s.backend.Exec(ctx, s.ref(c), command, streams, func(execID string) { marker = s.markExec(c, execID) })
+	code, err := s.execInTime(ctx, c, command, streams)
 	refusal, refused := errors.AsType[backend.ExecRefused](err)
-	if err == nil || refused {
-		_ = os.Remove(marker) // Otherwise the command may still run, and a reconcile makes sure that it has ended.
-	}
-	s.execsInUse.Delete(marker)
 	if !refused {
 		return code, err
 	}
@@ -53,6 +49,55 @@ func (s *Service) exec(ctx context.Context, c *container, command []string, stre
 		return notFoundCode, nil
 	}
 	return cannotRunCode, nil
+}
+
+// When its context ends, the backend kills a command. These bound the wait for that, which a frozen daemon
+// or shim could make endless. The kill goes on without the caller.
+const (
+	cancelPatience = 500 * time.Millisecond
+	// deadlinePatience is longer, because a command that exited in time is no timeout, though its exit
+	// code can come late. After an exit Docker waits 2 s for background children to close the streams,
+	// and may spend as long on an earlier exec first (ProcessEvent in moby's daemon/monitor.go).
+	deadlinePatience = 5 * time.Second
+)
+
+// execInTime returns soon after ctx ends, whatever the daemon does.
+func (s *Service) execInTime(ctx context.Context, c *container, command []string, streams backend.Streams) (int, error) {
+	type result struct {
+		code int
+		err  error
+	}
+	done := make(chan result, 1)
+	go func() {
+		code, err := s.execMarked(ctx, c, command, streams)
+		done <- result{code, err}
+	}()
+	select {
+	case r := <-done:
+		return r.code, r.err
+	case <-ctx.Done():
+	}
+	patience := cancelPatience
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		patience = deadlinePatience
+	}
+	select {
+	case r := <-done:
+		return r.code, r.err
+	case <-time.After(patience):
+		return 0, ctx.Err()
+	}
+}
+
+// execMarked leaves a marker on disk for as long as the command may be running.
+func (s *Service) execMarked(ctx context.Context, c *container, command []string, streams backend.Streams) (int, error) {
+	var marker string
+	code, err := s.backend.Exec(ctx, s.ref(c), command, streams, func(execID string) { marker = s.markExec(c, execID) })
+	if _, refused := errors.AsType[backend.ExecRefused](err); err == nil || refused {
+		_ = os.Remove(marker) // Otherwise the command may still run, and a reconcile makes sure that it has ended.
+	}
+	s.execsInUse.Delete(marker)
+	return code, err
 }
 
 // execMarker begins the name of an empty file in a pod's run directory, which goes on with a

@@ -9,6 +9,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/nri"
 	"github.com/criserver/criserver/proto/statev1"
@@ -38,6 +39,13 @@ func (h nriHost) Snapshot() (pods []*statev1.Pod, containers []*statev1.Containe
 
 func (h nriHost) Update(ctx context.Context, update nri.Update) error {
 	return h.s.applyUpdates(ctx, []nri.Update{update})
+}
+
+func (s *Service) createInDaemon(ctx context.Context, c *container, plan *backend.Container) (string, error) {
+	if s.plugins == nil {
+		return s.backend.Create(ctx, plan)
+	}
+	return s.backend.(backend.SpecEditor).CreateEdited(ctx, plan, s.adjuster(ctx, c))
 }
 
 // adjuster lets plugins edit a new container's spec, and records what they made of it.

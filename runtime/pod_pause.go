@@ -55,7 +55,7 @@ func (s *Service) runPause(ctx context.Context, v *podView, made chan<- startedP
 	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
 		return startedPause{}, fmt.Errorf("create the pause container: %w", err)
 	}
-	started, err := s.backend.StartPause(ctx, ref, func(pid int) {
+	started, err := s.backend.StartTask(ctx, ref, func(pid int) {
 		select {
 		case made <- startedPause{ref.ID, pid}:
 		default:
