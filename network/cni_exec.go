@@ -66,7 +66,7 @@ func runPlugin(ctx context.Context, path string, stdin []byte, environ []string)
 	command.Cancel = func() error { return syscall.Kill(-command.Process.Pid, syscall.SIGKILL) }
 	command.WaitDelay = pipeDrain
 
-	// Pdeathsig follows the parent thread, which onSpareThread could otherwise take and discard.
+	// Pdeathsig follows the parent thread, which nsthread.Run could otherwise take and discard.
 	runtime.LockOSThread()
 	err = command.Run()
 	runtime.UnlockOSThread()

@@ -4,41 +4,19 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"runtime"
 	"strconv"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/nsthread"
 )
 
-// onSpareThread runs work on a thread that is then discarded, so work may change its namespaces.
-// It is never the main thread, which Go cannot discard and whose namespaces /proc/self shows.
-func onSpareThread(work func() error) error {
-	done := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			// While this goroutine holds the main thread, the next one cannot get it.
-			defer runtime.UnlockOSThread()
-			done <- onSpareThread(work)
-			return
-		}
-		done <- work()
-	}()
-	return <-done
-}
-
-// join moves a spare thread into pinned namespaces. No thread can join a user namespace.
+// join moves a thread of nsthread.Run into pinned namespaces. No thread can join a user namespace.
 func join(paths backend.Namespaces) error {
 	for _, p := range pinsOf(paths) {
-		fd, err := unix.Open(p.path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if err == nil {
-			err = unix.Setns(fd, p.flag)
-			_ = unix.Close(fd)
-		}
-		if err != nil {
+		if err := nsthread.Enter(p.path, p.flag); err != nil {
 			return fmt.Errorf("enter the pod's %s namespace %s: %w", p.kind, p.path, err)
 		}
 	}
@@ -69,7 +47,7 @@ func Dial(ctx context.Context, netNS string, port int32) (net.Conn, error) {
 		return nil, errclass.Invalid.Errorf("port %d is not from 1 to 65535", port)
 	}
 	var conn net.Conn
-	err := onSpareThread(func() error {
+	err := nsthread.Run(func() error {
 		if err := join(backend.Namespaces{Net: netNS}); err != nil {
 			return err
 		}

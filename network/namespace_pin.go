@@ -15,6 +15,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/nsthread"
 )
 
 const (
@@ -52,7 +53,7 @@ func CreateNamespaces(paths backend.Namespaces, hostname string, user *runtimeap
 	if flags == 0 {
 		return nil
 	}
-	err := onSpareThread(func() error {
+	err := nsthread.Run(func() error {
 		var err error
 		if paths.User != "" {
 			err = pinFromChild(paths, flags, user)
@@ -133,7 +134,7 @@ func idMappings(given []*runtimeapi.IDMapping) []syscall.SysProcIDMap {
 
 // PinNamespaces pins those of a running pause container, and brings lo up. An error leaves no pin.
 func PinNamespaces(paths backend.Namespaces, pid int) error {
-	err := onSpareThread(func() error {
+	err := nsthread.Run(func() error {
 		if err := pinAll(paths, namespacesOf(pid)); err != nil {
 			return err
 		}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/nsthread"
 )
 
 func pinPaths(t *testing.T, withUser bool) backend.Namespaces {
@@ -35,7 +36,7 @@ func pinPaths(t *testing.T, withUser bool) backend.Namespaces {
 func inside(t *testing.T, paths backend.Namespaces, work func() error) {
 	t.Helper()
 	paths.User = ""
-	require.NoError(t, onSpareThread(func() error {
+	require.NoError(t, nsthread.Run(func() error {
 		if err := join(paths); err != nil {
 			return err
 		}

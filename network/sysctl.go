@@ -14,6 +14,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/nsthread"
 )
 
 var ipcSysctls = []string{
@@ -43,7 +44,7 @@ func SetSysctls(paths backend.Namespaces, sysctls map[string]string) error {
 		return nil
 	}
 	paths.User = ""
-	return onSpareThread(func() error {
+	return nsthread.Run(func() error {
 		if err := join(paths); err != nil {
 			return err
 		}

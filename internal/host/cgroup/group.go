@@ -7,8 +7,9 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"strconv"
 	"strings"
+
+	"github.com/prometheus/procfs"
 )
 
 // Group is one cgroup. It holds nothing open. The zero Group has no files.
@@ -32,29 +33,34 @@ func (l layout) at(cgroupPath string) Group {
 // OfProcess returns the group of the container that a process is in. Its name must contain
 // mustContain, the container's ID, because the PID may by now be another process's.
 func OfProcess(pid int, mustContain string) (Group, error) {
-	text, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/cgroup")
+	var memberships []procfs.Cgroup
+	process, err := procfs.NewProc(pid)
+	if err == nil {
+		memberships, err = process.Cgroups()
+	}
 	if err != nil {
 		return Group{}, fmt.Errorf("find the cgroup of process %d: %w", pid, err)
 	}
-	group := node().parseMembership(string(text), mustContain)
+	group := node().containerGroup(memberships, mustContain)
 	if len(group.dirs) == 0 {
 		return Group{}, fmt.Errorf("process %d is in no cgroup of container %s: %w", pid, mustContain, fs.ErrNotExist)
 	}
 	return group, nil
 }
 
-func (l layout) parseMembership(text, id string) Group {
+// containerGroup turns a process's memberships into directories. It leaves out each hierarchy in which
+// the process is not in container id's cgroup, or in which that cgroup lies outside the part mounted here.
+func (l layout) containerGroup(memberships []procfs.Cgroup, id string) Group {
 	group := Group{dirs: map[string]string{}}
-	for line := range strings.SplitSeq(text, "\n") {
-		fields := strings.SplitN(line, ":", 3)
-		if len(fields) != 3 {
-			continue
-		}
-		own, found := cutBelow(fields[2], id)
+	for _, membership := range memberships {
+		own, found := cutBelow(membership.Path, id)
 		if !found {
 			continue
 		}
-		for controller := range strings.SplitSeq(fields[1], ",") {
+		if membership.HierarchyID == 0 {
+			membership.Controllers = []string{unifiedKey}
+		}
+		for _, controller := range membership.Controllers {
 			mounted, known := l[controller]
 			if !known {
 				continue
@@ -72,7 +78,8 @@ func (l layout) parseMembership(text, id string) Group {
 	return group
 }
 
-// cutBelow ends a path at the element that holds id: an init system moves itself further down.
+// cutBelow ends a path at the element that holds id. An init system in the container moves itself to a child
+// cgroup such as init.scope, whose figures would leave out the container's other processes.
 func cutBelow(cgroupPath, id string) (string, bool) {
 	start := strings.Index(cgroupPath, id)
 	if start < 0 || id == "" {

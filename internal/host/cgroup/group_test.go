@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/moby/sys/mountinfo"
+	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -18,8 +19,21 @@ var hybridMounts = []*mountinfo.Info{
 	{FSType: "cgroup2", Root: "/", Mountpoint: "/sys/fs/cgroup/unified"},
 }
 
+// membership returns the group of a process whose /proc/PID/cgroup holds text.
+func membership(t *testing.T, l layout, text, id string) Group {
+	dir := t.TempDir()
+	require.NoError(t, os.Mkdir(dir+"/1", 0o700))
+	require.NoError(t, os.WriteFile(dir+"/1/cgroup", []byte(text), 0o600))
+	proc, err := procfs.NewFS(dir)
+	require.NoError(t, err)
+	process, err := proc.Proc(1)
+	require.NoError(t, err)
+	memberships, _ := process.Cgroups() // The fuzzer's text may be malformed.
+	return l.containerGroup(memberships, id)
+}
+
 func TestMembershipV1(t *testing.T) {
-	group := layoutOf(hybridMounts, false).parseMembership(
+	group := membership(t, layoutOf(hybridMounts, false),
 		"4:memory:/outer/pod/abc\n3:cpu,cpuacct:/pod/abc\n2:pids:/pod/abc\n1:name=systemd:/pod/abc\n0::/pod/abc\n", "abc")
 	assert.Equal(t, "/pod/abc", group.Path())
 	assert.Equal(t, "/sys/fs/cgroup/memory/pod/abc", group.Dir("memory"))
@@ -36,7 +50,7 @@ func TestMembershipV2(t *testing.T) {
 		"0::/user.slice/another-process\n":       "",
 		"0::/../outside/abc\n":                   "",
 	} {
-		assert.Equal(t, want, unified.parseMembership(line, "abc").Dir("memory"), line)
+		assert.Equal(t, want, membership(t, unified, line, "abc").Dir("memory"), line)
 	}
 }
 
@@ -76,7 +90,7 @@ func FuzzMembership(f *testing.F) {
 	f.Add("4:memory:/outer/pod/abc/x\n3:cpu,cpuacct:/../abc\n0::/\n", "abc")
 	hybrid := layoutOf(hybridMounts, false)
 	f.Fuzz(func(t *testing.T, text, id string) {
-		for controller, dir := range hybrid.parseMembership(text, id).dirs {
+		for controller, dir := range membership(t, hybrid, text, id).dirs {
 			require.True(t, strings.HasPrefix(dir+"/", hybrid[controller].point+"/"), dir)
 		}
 	})

@@ -43,8 +43,8 @@ type Options struct {
 type Collector struct {
 	diskBudget float64
 	pollEvery  time.Duration
-	// pins is shared by the readers of pinned namespaces.
-	pins sync.RWMutex
+	// namespaceReads is held for reading while a thread is inside a pod's network namespace.
+	namespaceReads sync.RWMutex
 
 	mu      sync.RWMutex
 	tracked map[string]tracked
@@ -122,10 +122,11 @@ func (c *Collector) Forget(id string) {
 	}
 }
 
-// PodStopped waits for the reads of pinned namespaces that are under way. Nothing holds one between calls.
+// PodStopped waits for the reads of network counters that are under way, which keep a pod's namespace alive.
+// Between calls the collector holds no namespace open.
 func (c *Collector) PodStopped(string) {
-	c.pins.Lock()
-	defer c.pins.Unlock()
+	c.namespaceReads.Lock()
+	defer c.namespaceReads.Unlock()
 }
 
 func (c *Collector) lookup(id string) tracked {

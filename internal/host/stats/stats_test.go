@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"strings"
 	"testing"
 	"time"
 	"unicode/utf8"
@@ -69,19 +70,33 @@ const netDev = `Inter-|   Receive                                               
   eth0:12345678901    2    3    4    0     0          0         0        5       6    7    8    0     0       0          0
 `
 
+func interfacesOf(t *testing.T, table string) ([]netInterface, error) {
+	dir := t.TempDir()
+	require.NoError(t, os.Mkdir(dir+"/net", 0o700))
+	require.NoError(t, os.WriteFile(dir+"/net/dev", []byte(table), 0o600))
+	return readInterfaces(dir)
+}
+
 func TestInterfaces(t *testing.T) {
-	interfaces := parseNetDev(netDev)
-	assert.Equal(t, []netInterface{{name: "net1"}, {"eth0", traffic{12345678901, 2, 3, 4}, traffic{5, 6, 7, 8}}}, interfaces)
+	interfaces, err := interfacesOf(t, netDev)
+	require.NoError(t, err)
+	assert.Equal(t, []netInterface{{"eth0", traffic{12345678901, 2, 3, 4}, traffic{5, 6, 7, 8}}, {name: "net1"}}, interfaces)
 	usage := networkUsage(interfaces)
 	assert.Equal(t, "eth0", usage.GetDefaultInterface().GetName())
 	require.Len(t, usage.GetInterfaces(), 1)
 	assert.Equal(t, "net1", usage.GetInterfaces()[0].GetName())
 }
 
-func FuzzNetDev(f *testing.F) {
-	f.Add(netDev)
-	f.Fuzz(func(t *testing.T, text string) {
-		for _, i := range parseNetDev(text) {
+// FuzzInterfaceName varies the one part of net/dev that a pod controls.
+func FuzzInterfaceName(f *testing.F) {
+	f.Add("eth\xff")
+	f.Add("\u2003")
+	f.Fuzz(func(t *testing.T, name string) {
+		// The kernel refuses these two in a name.
+		name = strings.NewReplacer(":", "", "\n", "").Replace(name)
+		interfaces, _ := interfacesOf(t, netDev+name+":"+strings.Repeat(" 0", 16)+"\n")
+		require.GreaterOrEqual(t, len(interfaces), 2)
+		for _, i := range interfaces {
 			require.True(t, utf8.ValidString(i.name))
 		}
 	})
