@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 
 	"github.com/sirupsen/logrus"
@@ -74,7 +73,7 @@ func checkNode(ctx context.Context, settings *config.Config, kubeletDir string) 
 		Config:     settings,
 		Daemon:     daemon,
 		Network:    newCNI(settings, dirs, nil).Check,
-		Files:      os.DirFS("/"),
+		Root:       "/",
 		KubeletDir: kubeletDir,
 		SavedDriver: func() (string, error) {
 			node, err := state.ReadNode(dirs.root)

@@ -29,7 +29,7 @@ var (
 // Lay works out where the pod's files, the resolved mounts and the image's VOLUMEs meet once the
 // image's links are followed. It may make a directory in a mount's source, so it hangs where that does.
 func (l *ImageLinks) Lay(ctx context.Context, image *backend.Image, defaults, resolved []*runtimeapi.Mount) (backend.Layout, error) {
-	mounts := slices.Concat(defaults, bySpelling(resolved))
+	mounts := slices.Concat(defaults, parentsFirst(resolved))
 	var asked, declared []string
 	for _, mount := range mounts {
 		asked = append(asked, mount.GetContainerPath())
@@ -102,11 +102,12 @@ func moved(paths []string, places map[string]string) map[string]string {
 
 // ArrangeIn is Arrange for the paths that a layout gives the mounts.
 func ArrangeIn(layout backend.Layout, defaults, resolved []*runtimeapi.Mount) []*runtimeapi.Mount {
-	return Arrange(move(layout, defaults), move(layout, bySpelling(resolved)))
+	return Arrange(move(layout, defaults), move(layout, parentsFirst(resolved)))
 }
 
-// bySpelling is the order in which other runtimes mount. Of two spellings of one place, the same one so ends up on top.
-func bySpelling(mounts []*runtimeapi.Mount) []*runtimeapi.Mount {
+// parentsFirst sorts mounts by the depth of their paths as written, which is the order in which other runtimes mount.
+// Where two paths lead to one place, the mount on top is then the same as with those runtimes.
+func parentsFirst(mounts []*runtimeapi.Mount) []*runtimeapi.Mount {
 	return slices.SortedStableFunc(slices.Values(mounts), func(a, b *runtimeapi.Mount) int {
 		return cmp.Compare(strings.Count(a.GetContainerPath(), "/"), strings.Count(b.GetContainerPath(), "/"))
 	})

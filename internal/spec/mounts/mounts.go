@@ -2,7 +2,6 @@
 package mounts
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -85,19 +84,25 @@ func (r *Resolver) checkPropagation(mount *runtimeapi.Mount) (err error) {
 			return fmt.Errorf("read the mount table: %w", err)
 		}
 	}
-	holder := &mountinfo.Info{}
-	for _, candidate := range r.table {
-		// Of two mounts on one point, the later covers the earlier.
-		if within(mount.HostPath, candidate.Mountpoint) && len(candidate.Mountpoint) >= len(holder.Mountpoint) {
-			holder = candidate
-		}
-	}
+	holder := Holding(r.table, mount.HostPath)
 	receives := mount.Propagation == runtimeapi.MountPropagation_PROPAGATION_HOST_TO_CONTAINER && strings.Contains(holder.Optional, "master:")
 	if receives || strings.Contains(holder.Optional, "shared:") {
 		return nil
 	}
 	return errclass.WrongState.Errorf("propagation %s needs host path %s to be on a shared mount, and %s is not one (run mount --make-rshared %[3]s)",
 		mount.Propagation, mount.HostPath, holder.Mountpoint)
+}
+
+// Holding returns the mount that a path with no links lies on, or an empty one if the table has none.
+func Holding(table []*mountinfo.Info, path string) *mountinfo.Info {
+	holder := &mountinfo.Info{}
+	for _, candidate := range table {
+		// Of two mounts on one point, the later covers the earlier.
+		if within(path, candidate.Mountpoint) && len(candidate.Mountpoint) >= len(holder.Mountpoint) {
+			holder = candidate
+		}
+	}
+	return holder
 }
 
 func within(path, dir string) bool {
@@ -118,10 +123,7 @@ func Arrange(defaults, resolved []*runtimeapi.Mount) []*runtimeapi.Mount {
 			arranged = append(arranged, mount)
 		}
 	}
-	slices.SortStableFunc(arranged, func(a, b *runtimeapi.Mount) int {
-		return cmp.Compare(strings.Count(a.ContainerPath, "/"), strings.Count(b.ContainerPath, "/"))
-	})
-	return arranged
+	return parentsFirst(arranged)
 }
 
 // covers reports whether a requested mount replaces a default. A volume at /etc does not replace

@@ -4,7 +4,6 @@ package check
 import (
 	"context"
 	"fmt"
-	"io/fs"
 	"slices"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -44,8 +43,8 @@ type Node struct {
 	Daemon Daemon
 	// Network returns what it could learn, and what is wrong.
 	Network func(context.Context) (network.Report, error)
-	// Files is the node's root directory.
-	Files fs.FS
+	// Root is the node's root directory.
+	Root string
 	// SavedDriver returns the cgroup driver that the server has saved, if any.
 	SavedDriver func() (string, error)
 	// KubeletDir has no link in it.

@@ -3,6 +3,7 @@ package check
 import (
 	"context"
 	"errors"
+	"os"
 	"strings"
 	"testing"
 	"testing/fstest"
@@ -51,9 +52,11 @@ func (m *machine) Image(context.Context, string) (*backend.Image, error) {
 	return &backend.Image{}, m.imageErr
 }
 
-func (m *machine) check(ctx context.Context) *Report {
-	return Run(ctx, Node{
-		Config: m.config, Daemon: m, Files: m.files, KubeletDir: "/var/lib/kubelet",
+func (m *machine) check(t *testing.T) *Report {
+	root := t.TempDir()
+	require.NoError(t, os.CopyFS(root, m.files))
+	return Run(t.Context(), Node{
+		Config: m.config, Daemon: m, Root: root, KubeletDir: "/var/lib/kubelet",
 		Network:     func(context.Context) (network.Report, error) { return network.Report{Network: "pods"}, nil },
 		SavedDriver: func() (string, error) { return m.saved, nil },
 	})
@@ -70,12 +73,12 @@ func problems(report *Report) (found []Finding) {
 
 func TestSoundNodeHasNoProblem(t *testing.T) {
 	m := soundMachine()
-	assert.Empty(t, problems(m.check(t.Context())))
+	assert.Empty(t, problems(m.check(t)))
 
 	m.write("proc/swaps", "Filename\n/swap file 1 0 -2\n")
 	m.write("var/lib/kubelet/config.yaml", "cgroupDriver: systemd\nfailSwapOn: false\n")
 	m.config.Backend, m.imageErr = config.Containerd, errclass.NotFound.Errorf("no such image")
-	assert.Empty(t, problems(m.check(t.Context())))
+	assert.Empty(t, problems(m.check(t)))
 }
 
 func TestEachFaultIsOneFindingWithItsFix(t *testing.T) {
@@ -151,7 +154,7 @@ func TestEachFaultIsOneFindingWithItsFix(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			m := soundMachine()
 			c.fault(m)
-			report := m.check(t.Context())
+			report := m.check(t)
 			found := problems(report)
 			require.Len(t, found, 1)
 			assert.Equal(t, c.want.Check, found[0].Check)

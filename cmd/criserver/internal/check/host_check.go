@@ -2,10 +2,14 @@ package check
 
 import (
 	"context"
-	"io/fs"
+	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
+	"github.com/prometheus/procfs"
+
+	"github.com/criserver/criserver/internal/spec/mounts"
 )
 
 func (r *Report) cni(ctx context.Context, node Node) {
@@ -44,16 +48,8 @@ func (r *Report) forwarding(node Node) {
 
 func (r *Report) propagation(node Node) {
 	const check = "propagation"
-	var holder *mountinfo.Info
-	for _, mount := range node.mounts() {
-		covers := strings.HasPrefix(node.KubeletDir+"/", strings.TrimSuffix(mount.Mountpoint, "/")+"/")
-		// Of two mounts on one directory, the later is on top.
-		if covers && (holder == nil || len(mount.Mountpoint) >= len(holder.Mountpoint)) {
-			holder = mount
-		}
-	}
-	switch {
-	case holder == nil:
+	switch holder := mounts.Holding(node.mounts(), node.KubeletDir); {
+	case holder.Mountpoint == "":
 		r.add(check, Warning, "Mount /proc, and run this outside any chroot.", "the mount that holds %s was not found", node.KubeletDir)
 	case strings.Contains(holder.Optional, "shared:"):
 		r.ok(check, "%s is on a shared mount", node.KubeletDir)
@@ -65,11 +61,12 @@ func (r *Report) propagation(node Node) {
 
 func (r *Report) swap(node Node) {
 	const check = "swap"
-	// A kernel without swap has no such file. Its first line is a heading.
-	table, _ := node.read("/proc/swaps")
-	_, devices, _ := strings.Cut(strings.TrimSpace(table), "\n")
+	var devices []*procfs.Swap
+	if proc, err := procfs.NewFS(filepath.Join(node.Root, "proc")); err == nil {
+		devices, _ = proc.Swaps() // A kernel without swap has no such file.
+	}
 	switch failSwapOn := node.kubeletConfig().FailSwapOn; {
-	case devices == "":
+	case len(devices) == 0:
 		r.ok(check, "swap is off")
 	case failSwapOn != nil && !*failSwapOn:
 		r.ok(check, "swap is on, and kubelet is configured to accept it")
@@ -79,18 +76,18 @@ func (r *Report) swap(node Node) {
 }
 
 func (n Node) read(path string) (string, error) {
-	text, err := fs.ReadFile(n.Files, strings.TrimPrefix(path, "/"))
+	text, err := os.ReadFile(filepath.Join(n.Root, path))
 	return string(text), err
 }
 
 func (n Node) exists(path string) bool {
-	_, err := fs.Stat(n.Files, strings.TrimPrefix(path, "/"))
+	_, err := os.Stat(filepath.Join(n.Root, path))
 	return err == nil
 }
 
-// mounts is empty if the table cannot be read, which its callers report as the mount that they miss.
+// mounts is empty if the table cannot be read. Each caller then reports the mount that it was looking for as missing.
 func (n Node) mounts() []*mountinfo.Info {
 	table, _ := n.read("/proc/self/mountinfo")
-	mounts, _ := mountinfo.GetMountsFromReader(strings.NewReader(table), nil)
-	return mounts
+	parsed, _ := mountinfo.GetMountsFromReader(strings.NewReader(table), nil)
+	return parsed
 }
