@@ -1,6 +1,7 @@
 package validate
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -26,7 +27,7 @@ func Container(config *runtimeapi.ContainerConfig) error {
 		return invalid("config.image.image is required")
 	}
 	context := config.GetLinux().GetSecurityContext()
-	return first(
+	return cmp.Or(
 		name("metadata.name", config.GetMetadata().GetName()),
 		linuxOnly("config.windows", config.GetWindows() != nil),
 		text("command", config.GetCommand()...),
@@ -59,7 +60,7 @@ func ContainerInPod(request *runtimeapi.CreateContainerRequest, pod *runtimeapi.
 		!proto.Equal(user, made.GetUsernsOptions()) {
 		return invalid("namespace_options.userns_options differs from the sandbox's")
 	}
-	return first(
+	return cmp.Or(
 		shared("namespace_options.network", asked.GetNetwork(), made.GetNetwork()),
 		shared("namespace_options.ipc", asked.GetIpc(), made.GetIpc()),
 		Path("log_path, with the sandbox's log_directory,", filepath.Join(pod.GetLogDirectory(), request.GetConfig().GetLogPath())),
@@ -114,7 +115,7 @@ func hostDevice(d *runtimeapi.Device) error {
 	if backend.DeviceOf(d).Permissions == "" {
 		return invalid("devices.permissions %.256q holds none of r, w and m", d.GetPermissions())
 	}
-	return first(absolute("devices.host_path", d.GetHostPath()), Path("devices.container_path", d.GetContainerPath()))
+	return cmp.Or(absolute("devices.host_path", d.GetHostPath()), Path("devices.container_path", d.GetContainerPath()))
 }
 
 func mount(m *runtimeapi.Mount) error {
@@ -124,7 +125,7 @@ func mount(m *runtimeapi.Mount) error {
 	if err := Path("mounts.container_path", m.GetContainerPath()); err != nil {
 		return err
 	}
-	err := first(
+	err := cmp.Or(
 		Path("image_sub_path", m.GetImageSubPath()),
 		enum("propagation", m.GetPropagation(), runtimeapi.MountPropagation_name),
 		mountSource(m),

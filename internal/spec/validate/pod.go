@@ -1,6 +1,7 @@
 package validate
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"strings"
@@ -21,7 +22,7 @@ func Pod(config *runtimeapi.PodSandboxConfig) error {
 	case metadata == nil:
 		return invalid("config.metadata is required")
 	}
-	return first(
+	return cmp.Or(
 		name("metadata.name", metadata.GetName()),
 		name("metadata.namespace", metadata.GetNamespace()),
 		name("metadata.uid", metadata.GetUid()),

@@ -1,6 +1,7 @@
 package validate
 
 import (
+	"cmp"
 	"regexp"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -36,7 +37,7 @@ func Resources(field string, r *runtimeapi.LinuxContainerResources) error {
 			return invalid("%s.%s %d is negative", field, value.name, value.got)
 		}
 	}
-	if err := first(
+	if err := cmp.Or(
 		length(field+".cpuset_cpus", r.GetCpusetCpus(), maxCPUListBytes),
 		length(field+".cpuset_mems", r.GetCpusetMems(), maxCPUListBytes),
 	); err != nil {
@@ -58,7 +59,7 @@ func Resources(field string, r *runtimeapi.LinuxContainerResources) error {
 		}
 	}
 	for key, value := range r.GetUnified() {
-		if err := first(Path(field+".unified key", key), length(field+".unified value of "+key, value, maxUnifiedValueBytes)); err != nil {
+		if err := cmp.Or(Path(field+".unified key", key), length(field+".unified value of "+key, value, maxUnifiedValueBytes)); err != nil {
 			return err
 		}
 		if !unifiedKey.MatchString(key) || membership.MatchString(key) {
@@ -87,5 +88,5 @@ func Limits(field string, r *runtimeapi.LinuxContainerResources) error {
 
 // Update checks a request to change a container's resources.
 func Update(request *runtimeapi.UpdateContainerResourcesRequest) error {
-	return first(linuxOnly("windows", request.GetWindows() != nil), Resources("linux", request.GetLinux()))
+	return cmp.Or(linuxOnly("windows", request.GetWindows() != nil), Resources("linux", request.GetLinux()))
 }

@@ -2,9 +2,12 @@
 //
 // What Kubernetes lets through and containerd's plugin runs is refused only if running it would be unsafe
 // or untrue. Otherwise it gets a warning. docs/cri-support.md lists both kinds.
+//
+// Checks are joined with cmp.Or, which returns the first error: one clear sentence serves better than a list.
 package validate
 
 import (
+	"cmp"
 	"math"
 	"strings"
 
@@ -22,21 +25,11 @@ const (
 
 func invalid(format string, args ...any) error { return errclass.Invalid.Errorf(format, args...) }
 
-// first returns the first error: one clear sentence serves better than a list.
-func first(errs ...error) error {
-	for _, err := range errs {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 func name(field, value string) error {
 	if value == "" {
 		return invalid("%s is required", field)
 	}
-	return first(length(field, value, maxNameBytes), text(field, value))
+	return cmp.Or(length(field, value, maxNameBytes), text(field, value))
 }
 
 func length(field, value string, limit int) error {
@@ -100,7 +93,7 @@ func security(context securityContext, username string) error {
 		return invalid("run_as_username %.256q is not a user name", username)
 	}
 	options := context.GetNamespaceOptions()
-	return first(
+	return cmp.Or(
 		ids("run_as_user", context.GetRunAsUser().GetValue()),
 		ids("run_as_group", context.GetRunAsGroup().GetValue()),
 		ids("supplemental_groups", context.GetSupplementalGroups()...),
@@ -133,7 +126,7 @@ func userNamespace(user *runtimeapi.UserNamespace) error {
 	case user.GetMode() != runtimeapi.NamespaceMode_POD:
 		return invalid("%s.mode is %s, and must be POD or NODE", field, user.GetMode())
 	}
-	return first(podMapping(field+".uids", user.GetUids()), podMapping(field+".gids", user.GetGids()))
+	return cmp.Or(podMapping(field+".uids", user.GetUids()), podMapping(field+".gids", user.GetGids()))
 }
 
 // podMapping accepts what kubelet sends and other runtimes accept: one range that starts at root.
@@ -161,5 +154,5 @@ func Command(command []string) error {
 	if len(command) == 0 {
 		return invalid("cmd is required")
 	}
-	return first(Path("cmd: the program's path", command[0]), text("cmd", command...))
+	return cmp.Or(Path("cmd: the program's path", command[0]), text("cmd", command...))
 }
