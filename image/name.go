@@ -13,6 +13,8 @@ const (
 	idDigits = 64
 	// A shorter word, such as "db", is far more likely a mistyped name than the start of an ID.
 	minIDDigits = 3
+	// maxReferenceBytes is well above the longest host name, repository, tag and digest together.
+	maxReferenceBytes = 4096
 )
 
 // A name is what a user's text can mean to the store. A word of hex digits can mean both.
@@ -41,7 +43,7 @@ func parseName(text string) (name, error) {
 		}
 	}
 	// Where there are both, the digest decides and the tag is dropped.
-	named, err := reference.ParseDockerRef(text)
+	named, err := parseReference(text)
 	if err != nil {
 		// Text before an "@" may be a login that was pasted into the reference.
 		if at := strings.LastIndex(text, "@"); at >= 0 && strings.Contains(text[at:], "/") {
@@ -51,4 +53,13 @@ func parseName(text string) (name, error) {
 	}
 	parsed.reference, parsed.registry = named.String(), reference.Domain(named)
 	return parsed, nil
+}
+
+// parseReference checks the length first. The library runs its regular expression before its own check,
+// which takes seconds on the megabytes that a request can hold.
+func parseReference(text string) (reference.Named, error) {
+	if len(text) > maxReferenceBytes {
+		return nil, reference.ErrNameTooLong
+	}
+	return reference.ParseDockerRef(text)
 }
