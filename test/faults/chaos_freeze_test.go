@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -44,23 +45,23 @@ func (c *chaos) freezeDaemon(spell time.Duration) {
 	c.WaitReady()
 }
 
-func (c *chaos) freezeShims(spell time.Duration) { freezeMatching(process.isShim, spell) }
+func (c *chaos) freezeShims(spell time.Duration) { freezeMatching(inventory.Process.IsShim, spell) }
 
 func (c *chaos) freezeRuntimes(spell time.Duration) {
-	freezeMatching(func(p process) bool {
-		program, _, _ := strings.Cut(p.command, " ")
+	freezeMatching(func(p inventory.Process) bool {
+		program, _, _ := strings.Cut(p.Command, " ")
 		return filepath.Base(program) == "runc"
 	}, spell)
 }
 
 // freezeMatching also stops the processes that appear during the spell. The node has a PID namespace
 // of its own, so they are all this suite's.
-func freezeMatching(matches func(process) bool, spell time.Duration) {
+func freezeMatching(matches func(inventory.Process) bool, spell time.Duration) {
 	frozen := map[int]bool{}
 	for end := time.Now().Add(spell); len(frozen) == 0 && time.Until(end) > -time.Second || time.Now().Before(end); time.Sleep(5 * time.Millisecond) {
-		for _, p := range processes() {
-			if matches(p) && !frozen[p.pid] {
-				frozen[p.pid] = unix.Kill(p.pid, unix.SIGSTOP) == nil
+		for _, p := range inventory.Processes() {
+			if matches(p) && !frozen[p.PID] {
+				frozen[p.PID] = unix.Kill(p.PID, unix.SIGSTOP) == nil
 			}
 		}
 	}

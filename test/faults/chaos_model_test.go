@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -309,7 +310,7 @@ func (m *podModel) compareLease() error {
 	if m.ip == "" {
 		return nil
 	}
-	holder, err := os.ReadFile(filepath.Join(leaseDir, m.ip))
+	holder, err := os.ReadFile(filepath.Join(inventory.LeaseDir, m.ip))
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}

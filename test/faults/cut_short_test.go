@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -28,7 +29,7 @@ func TestCommandWhoseCallWasCutShortIsEnded(t *testing.T) {
 			c := n.RunPod().Start(cues.script("exec sleep 86400"))
 			pid := n.pidOf(c)
 			runs := func(command string) bool {
-				return slices.ContainsFunc(processes(), func(p process) bool { return strings.Contains(p.command, command) })
+				return slices.ContainsFunc(inventory.Processes(), func(p inventory.Process) bool { return strings.Contains(p.Command, command) })
 			}
 			c.Sh("sleep 7101 >/dev/null 2>&1 &")
 			probe := inBackground(func() error {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -162,7 +163,7 @@ func TestWholeRunThatTheDaemonForgot(t *testing.T) {
 	n.Server.Kill()
 	cues.signal("go")
 	n.waitUntil("the command to end", func() bool {
-		return !slices.ContainsFunc(processes(), func(p process) bool { return strings.Contains(p.command, "exit 42") })
+		return !slices.ContainsFunc(inventory.Processes(), func(p inventory.Process) bool { return strings.Contains(p.Command, "exit 42") })
 	})
 	n.Daemon.Start()
 	n.Server.Start()

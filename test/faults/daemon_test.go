@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -248,7 +249,7 @@ func TestPodsThatDiedWithTheDaemon(t *testing.T) {
 			pod := n.RunPod(sharedPID, hostPort(8080))
 			c := pod.Start(testbed.Shell(`trap "exit 1" TERM; echo up; sleep 86400 & wait`))
 			c.WaitOutput("up")
-			require.Len(t, leases(), 1)
+			require.Len(t, inventory.Leases(), 1)
 
 			leave(&n.Daemon.Process)
 			n.waitNotReady()
@@ -260,7 +261,7 @@ func TestPodsThatDiedWithTheDaemon(t *testing.T) {
 
 			n.waitPodNotReady(pod)
 			assert.NotZero(t, c.WaitExit().GetExitCode())
-			n.waitUntil("the address and the port to be released", func() bool { return len(leases())+len(n.hostPortRules()) == 0 })
+			n.waitUntil("the address and the port to be released", func() bool { return len(inventory.Leases())+len(inventory.HostPortRules(n.Node)) == 0 })
 			n.requireListed(1, 1)
 			n.requireWorks()
 		})

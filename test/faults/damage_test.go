@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -74,7 +75,7 @@ func TestDamagedPodRecords(t *testing.T) {
 		c.Pod.Remove()
 	}
 	n.requireListed(1, 1)
-	assert.Len(t, leases(), 1)
+	assert.Len(t, inventory.Leases(), 1)
 }
 
 func TestDamagedContainerRecords(t *testing.T) {

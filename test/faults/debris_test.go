@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -96,9 +97,9 @@ func TestShimWithATaskThatItCannotDelete(t *testing.T) {
 	n.Server.Start()
 
 	lost.WaitExit()
-	n.waitUntil("its process to end", func() bool { _, alive := readProcess(pid); return !alive })
+	n.waitUntil("its process to end", func() bool { _, alive := inventory.ReadProcess(pid); return !alive })
 	pod.Remove()
-	n.waitUntil("the pod's shim to end", func() bool { return !slices.ContainsFunc(processes(), process.isShim) })
+	n.waitUntil("the pod's shim to end", func() bool { return !slices.ContainsFunc(inventory.Processes(), inventory.Process.IsShim) })
 }
 
 // dockerd makes a container's layer before it saves the container, and tells the ID last.

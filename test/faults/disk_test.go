@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -73,7 +74,7 @@ func TestFullStateDisk(t *testing.T) {
 	// Removing pods is how kubelet makes space.
 	spare.Stop()
 	spare.Remove()
-	assert.Len(t, leases(), 1)
+	assert.Len(t, inventory.Leases(), 1)
 
 	disk.fill()
 	n.Server.Restart()
@@ -87,7 +88,7 @@ func TestFullStateDisk(t *testing.T) {
 	unstarted.Start()
 	n.requireWorks()
 	pod.Remove()
-	n.waitUntil("the state to be empty", func() bool { return len(podFiles(root)) == 0 })
+	n.waitUntil("the state to be empty", func() bool { return len(inventory.PodFiles(root)) == 0 })
 }
 
 func TestFullLogDisk(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -42,7 +43,7 @@ func TestHungStartIsInterrupted(t *testing.T) {
 		{"start", "RemoveContainer", func(_ node, c *testbed.Container) { c.Remove() }},
 		{"start", "StopPodSandbox", func(n node, c *testbed.Container) {
 			c.Pod.Stop()
-			assert.Empty(n.t, leases())
+			assert.Empty(n.t, inventory.Leases())
 		}},
 		{"create", "RemovePodSandbox", func(_ node, c *testbed.Container) { c.Pod.Remove() }},
 		{"create", "a caller that gives up as soon as crictl does", func(n node, c *testbed.Container) {
@@ -62,7 +63,7 @@ func TestHungStartIsInterrupted(t *testing.T) {
 			hang.end(n, c)
 			n.requireInterrupted(c, start)
 			n.waitUntil("the runtime to be killed", func() bool {
-				return !slices.ContainsFunc(processes(), func(p process) bool { return strings.Contains(p.command, c.ID) })
+				return !slices.ContainsFunc(inventory.Processes(), func(p inventory.Process) bool { return strings.Contains(p.Command, c.ID) })
 			})
 		})
 	}
@@ -110,6 +111,6 @@ func TestStartThatHangsOnADeadMountIsInterrupted(t *testing.T) {
 	start := inBackground(func() error { return n.startContainer(n.ctx(), c.ID) })
 	n.waitStuckOnDeadMount()
 	c.Pod.Stop()
-	assert.Empty(t, leases())
+	assert.Empty(t, inventory.Leases())
 	n.requireInterrupted(c, start)
 }

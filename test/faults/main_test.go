@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -48,6 +49,10 @@ func use(t *testing.T, excused ...string) node {
 	n.Pull(testbed.PauseImage)
 	t.Cleanup(n.auditFromHere(excused...))
 	return n
+}
+
+func (n node) auditFromHere(excused ...string) func() {
+	return inventory.Audit(n.t, n.Node, excused...)
 }
 
 func setting(t *testing.T, name string, usual int) int {

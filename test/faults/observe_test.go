@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -103,7 +104,7 @@ func (n node) pidOf(c *testbed.Container) int {
 }
 
 func alive(pid int) bool {
-	_, alive := readProcess(pid)
+	_, alive := inventory.ReadProcess(pid)
 	return alive
 }
 
@@ -242,4 +243,13 @@ func (n node) waitLines(c *testbed.Container, last int) {
 
 func logAs(path string) testbed.ContainerOption {
 	return func(config *runtimeapi.ContainerConfig) { config.LogPath = path }
+}
+
+func glob(patterns ...string) []string {
+	var paths []string
+	for _, pattern := range patterns {
+		matches, _ := filepath.Glob(pattern) // The patterns are well formed.
+		paths = append(paths, matches...)
+	}
+	return paths
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -109,6 +110,6 @@ func TestStrangersAreNeverTouched(t *testing.T) {
 	}
 	n.requireWorks()
 	for _, id := range ids {
-		assert.Contains(t, n.daemonObjects(), onBackend("Docker container ", "container ")+id)
+		assert.Contains(t, inventory.DaemonObjects(n.Node), onBackend("Docker container ", "container ")+id)
 	}
 }

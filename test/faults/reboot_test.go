@@ -11,10 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
-
-const bootID = "/proc/sys/kernel/random/boot_id"
 
 func TestReboot(t *testing.T) {
 	n := use(t)
@@ -45,7 +44,7 @@ func TestReboot(t *testing.T) {
 	for _, pod := range pods {
 		pod.Stop()
 	}
-	assert.Empty(t, leases())
+	assert.Empty(t, inventory.Leases())
 
 	// kubelet now runs each pod again, as its next attempt.
 	next := pods[0].Config
@@ -63,7 +62,7 @@ func (n node) reboot() {
 	n.Containerd.Kill()
 	n.killShimsAndContainers()
 
-	for _, point := range slices.Backward(n.mountPoints()) {
+	for _, point := range slices.Backward(inventory.MountPoints(n.t)) {
 		if strings.HasPrefix(point, "/run/") || strings.HasPrefix(point, "/var/lib/") {
 			_ = unix.Unmount(point, unix.MNT_DETACH) // It may have gone with its peer. Any that stays fails the removal below.
 		}
@@ -71,7 +70,7 @@ func (n node) reboot() {
 	for _, path := range glob("/run/*") {
 		require.NoError(n.t, os.RemoveAll(path))
 	}
-	for _, dir := range containerCgroups() {
+	for _, dir := range inventory.ContainerCgroups() {
 		testbed.Eventually(n.t, "an empty cgroup", func() error { return os.RemoveAll(dir) })
 	}
 
@@ -79,7 +78,7 @@ func (n node) reboot() {
 	require.NoError(n.t, err)
 	file := filepath.Join("/var/lib", "boot-"+strings.TrimSpace(string(next)))
 	require.NoError(n.t, os.WriteFile(file, next, 0o444))
-	require.NoError(n.t, unix.Mount(file, bootID, "", unix.MS_BIND, ""))
+	require.NoError(n.t, unix.Mount(file, inventory.BootID, "", unix.MS_BIND, ""))
 
 	n.Server.Start()
 	n.Containerd.Start()
@@ -91,11 +90,29 @@ func (n node) reboot() {
 // namespace of its own, so they are all this suite's.
 func (n node) killShimsAndContainers() {
 	n.t.Helper()
-	doomed := shimsAndDescendants(processes())
+	doomed := shimsAndDescendants(inventory.Processes())
 	for _, pid := range doomed {
 		_ = unix.Kill(pid, unix.SIGKILL) // It may have died with its PID namespace.
 	}
 	for _, pid := range doomed {
 		n.waitGone(pid)
 	}
+}
+
+// shimsAndDescendants puts parents before their children.
+func shimsAndDescendants(all []inventory.Process) []int {
+	var pids []int
+	for _, p := range all {
+		if p.IsShim() {
+			pids = append(pids, p.PID)
+		}
+	}
+	for i := 0; i < len(pids); i++ {
+		for _, p := range all {
+			if p.Parent == pids[i] {
+				pids = append(pids, p.PID)
+			}
+		}
+	}
+	return pids
 }

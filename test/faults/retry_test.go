@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -114,7 +115,7 @@ func TestTimedOutPodThatIsNeverRetriedLeaksNothing(t *testing.T) {
 	held := steps.hold(after("portmap ADD", ""))
 	n.timeOut(creation{stage: "CNI", send: func(ctx context.Context) (string, error) { return "", errorOf(n.runPod(ctx, config)) }})
 	held.waitCaught()
-	require.Len(t, leases(), 1)
+	require.Len(t, inventory.Leases(), 1)
 	held.release()
 	audit()
 }

@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -171,10 +172,10 @@ func (n node) loadCPUs() (rest func()) {
 
 func (n node) taskAndShim(c *testbed.Container) (task, shim int) {
 	n.t.Helper()
-	p, _ := readProcess(n.pidOf(c))
-	parent, _ := readProcess(p.parent)
-	require.True(n.t, parent.isShim(), parent.command)
-	return p.pid, parent.pid
+	p, _ := inventory.ReadProcess(n.pidOf(c))
+	parent, _ := inventory.ReadProcess(p.Parent)
+	require.True(n.t, parent.IsShim(), parent.Command)
+	return p.PID, parent.PID
 }
 
 // freezeProcess stops a process until thaw is called or the test ends.

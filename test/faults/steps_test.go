@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -99,10 +100,10 @@ func runPodTrials(n node) func() trial {
 			require.NoError(n.t, err, "the retry")
 			n.waitUntil("the retry's pod to be the only one", func() bool {
 				pods, _ := n.lists()
-				return len(pods) == 1 && len(leases()) == 1
+				return len(pods) == 1 && len(inventory.Leases()) == 1
 			})
 			assert.Equal(n.t, ready, pod.Status().GetState())
-			assert.FileExists(n.t, filepath.Join(leaseDir, pod.IP()))
+			assert.FileExists(n.t, filepath.Join(inventory.LeaseDir, pod.IP()))
 			pod.Remove()
 		}}
 	}
@@ -206,8 +207,8 @@ func stopPodTrials(n node) func() trial {
 			n.requireListed(1, 0)
 			require.NoError(n.t, call())
 			assert.Equal(n.t, notReady, pod.Status().GetState())
-			assert.Empty(n.t, leases())
-			assert.Empty(n.t, n.hostPortRules())
+			assert.Empty(n.t, inventory.Leases())
+			assert.Empty(n.t, inventory.HostPortRules(n.Node))
 			pod.Remove()
 		}}
 	}

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -81,12 +82,12 @@ func TestStuckPluginIsKilledAtItsDeadline(t *testing.T) {
 	steps.restartServer("--cni-timeout=6s")
 	steps.hold(before("portmap DEL", ""))
 	require.ErrorContains(t, n.stopPod(n.ctx(), pod.ID), "killed")
-	assert.Len(t, leases(), 1)
+	assert.Len(t, inventory.Leases(), 1)
 	assert.Equal(t, notReady, pod.Status().GetState())
 
 	steps.lift()
 	testbed.Eventually(t, "a retry to succeed", func() error { return n.stopPod(n.ctx(), pod.ID) })
-	assert.Empty(t, leases())
+	assert.Empty(t, inventory.Leases())
 }
 
 func TestFailedDELKeepsThePodListed(t *testing.T) {
@@ -114,14 +115,14 @@ func TestFailedDELKeepsThePodListed(t *testing.T) {
 		require.ErrorContains(t, n.stopPod(n.ctx(), pod.ID), "the network is down")
 		require.ErrorContains(t, n.removePod(n.ctx(), pod.ID), "the network is down")
 		assert.Equal(t, notReady, pod.Status().GetState())
-		assert.Len(t, leases(), 1)
+		assert.Len(t, inventory.Leases(), 1)
 		n.Server.Kill()
 		n.Server.Start()
 		n.requireListed(1, 0)
 	}
 	steps.set(record(nil))
 	pod.Remove()
-	assert.Empty(t, leases())
+	assert.Empty(t, inventory.Leases())
 
 	mu.Lock()
 	defer mu.Unlock()
@@ -148,10 +149,10 @@ func TestFailedADDWhoseDELFailsIsListed(t *testing.T) {
 	pods, _ := n.lists()
 	require.Len(t, pods, 1)
 	assert.Equal(t, notReady, pods[0].GetState())
-	assert.Len(t, leases(), 1)
+	assert.Len(t, inventory.Leases(), 1)
 
 	steps.lift()
-	n.waitUntil("the server to try again by itself", func() bool { return len(leases()) == 0 })
+	n.waitUntil("the server to try again by itself", func() bool { return len(inventory.Leases()) == 0 })
 }
 
 // deadMount covers dir with a filesystem whose server never answers, as with lost NFS.

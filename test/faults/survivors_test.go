@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -16,7 +17,7 @@ import (
 func TestChildrenOfAProcessThatEndsDuringItsStartAreKilled(t *testing.T) {
 	const child = "sleep 11111"
 	runs := func(prefix string) bool {
-		return slices.ContainsFunc(processes(), func(p process) bool { return strings.HasPrefix(p.command, prefix) })
+		return slices.ContainsFunc(inventory.Processes(), func(p inventory.Process) bool { return strings.HasPrefix(p.Command, prefix) })
 	}
 	shared := use(t).newScriptedRuntime()
 	endDuringStart := func(n node) (c *testbed.Container, answer func(), start func() error) {

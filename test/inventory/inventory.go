@@ -1,24 +1,29 @@
-package faults
+// Package inventory lists what pods hold on a testbed node, so that a test can find leaks.
+package inventory
 
 import (
-	"fmt"
+	"context"
 	"net"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
+	"testing"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"github.com/stretchr/testify/require"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/testbed"
 )
 
 const (
-	leaseDir = "/var/lib/cni/networks/testbed"
+	// LeaseDir holds a file for each address of the node's usual network that is given out.
+	LeaseDir = "/var/lib/cni/networks/testbed"
+	// BootID is the file over which a test mounts another, to feign a reboot.
+	BootID = "/proc/sys/kernel/random/boot_id"
 	// leakPatience covers two of the server's periodic clean-ups.
 	leakPatience = 70 * time.Second
 )
@@ -27,24 +32,24 @@ const (
 // containerd collect garbage for BuildKit. They are no pod's, and a snapshot that one held would count.
 var scratchLease = regexp.MustCompile(`^\d+-[\w-]{4}$`)
 
-// auditFromHere returns a check that the node comes back to holding no more than it does now.
+// Audit returns a check that the node comes back to holding no more than it does now.
 // Items that begin with one of excused are logged, and do not count.
-func (n node) auditFromHere(excused ...string) func() {
-	before := n.inventory()
+func Audit(t testing.TB, n *testbed.Node, excused ...string) func() {
+	before := take(t, n)
 	return func() {
-		n.t.Helper()
+		t.Helper()
 		n.WaitReady()
 		deadline := time.Now().Add(leakPatience)
 		for pause := 50 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
-			leaks := slices.DeleteFunc(n.inventory(), func(item string) bool { return slices.Contains(before, item) })
+			leaks := slices.DeleteFunc(take(t, n), func(item string) bool { return slices.Contains(before, item) })
 			if !slices.ContainsFunc(leaks, func(item string) bool { return !hasAnyPrefix(item, excused) }) {
 				if len(leaks) > 0 {
-					n.t.Logf("left behind by the daemon itself:\n%s", strings.Join(leaks, "\n"))
+					t.Logf("left behind by the daemon itself:\n%s", strings.Join(leaks, "\n"))
 				}
 				return
 			}
 			if time.Now().After(deadline) {
-				n.t.Errorf("left behind:\n%s", strings.Join(leaks, "\n"))
+				t.Errorf("left behind:\n%s", strings.Join(leaks, "\n"))
 				return
 			}
 			time.Sleep(pause)
@@ -56,19 +61,19 @@ func hasAnyPrefix(text string, prefixes []string) bool {
 	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(text, prefix) })
 }
 
-// inventory names everything on the node that a pod can leave behind.
-func (n node) inventory() []string {
+// take names everything on the node that a pod can leave behind.
+func take(t testing.TB, n *testbed.Node) []string {
 	var items []string
 	for kind, names := range map[string][]string{
-		"listed":           n.listedIDs(),
-		"daemon":           n.daemonObjects(),
-		"mount":            n.podMounts(),
+		"listed":           listedIDs(t, n),
+		"daemon":           DaemonObjects(n),
+		"mount":            podMounts(t),
 		"cgroup":           cgroupNames(),
-		"address":          leases(),
-		"link":             n.podLinks(),
-		"host-port rule":   n.hostPortRules(),
-		"file":             podFiles(n.Server.Root),
-		"process":          n.otherProcesses(),
+		"address":          Leases(),
+		"link":             podLinks(t),
+		"host-port rule":   HostPortRules(n),
+		"file":             PodFiles(n.Server.Root),
+		"process":          otherProcesses(n),
 		"server holds":     heldByProcess(n.Server.Pid()),
 		"layer or spool":   glob("/var/lib/docker/containers/*", "/var/lib/docker/image/*/layerdb/mounts/*"),
 		"cached CNI state": glob("/var/lib/cni/cache/results/*"),
@@ -81,19 +86,25 @@ func (n node) inventory() []string {
 	return items
 }
 
-func (n node) listedIDs() []string {
+func listedIDs(t testing.TB, n *testbed.Node) []string {
 	var ids []string
-	pods, containers := n.lists()
-	for _, pod := range pods {
+	ctx, cancel := context.WithTimeout(context.Background(), testbed.Patience)
+	defer cancel()
+	pods, err := n.Runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{})
+	require.NoError(t, err)
+	containers, err := n.Runtime.ListContainers(ctx, &runtimeapi.ListContainersRequest{})
+	require.NoError(t, err)
+	for _, pod := range pods.GetItems() {
 		ids = append(ids, "pod "+pod.GetId())
 	}
-	for _, container := range containers {
+	for _, container := range containers.GetContainers() {
 		ids = append(ids, "container "+container.GetId())
 	}
 	return ids
 }
 
-func (n node) daemonObjects() []string {
+// DaemonObjects names the containers, volumes, leases and snapshots in the daemon, each after its kind.
+func DaemonObjects(n *testbed.Node) []string {
 	var objects []string
 	add := func(kind, ids string) {
 		for id := range strings.FieldsSeq(ids) {
@@ -122,9 +133,10 @@ func (n node) daemonObjects() []string {
 	return objects
 }
 
-func (n node) mountPoints() []string {
+// MountPoints lists the node's mounts, in the order in which they were made.
+func MountPoints(t testing.TB) []string {
 	mounts, err := mountinfo.GetMounts(nil)
-	require.NoError(n.t, err)
+	require.NoError(t, err)
 	points := make([]string, len(mounts))
 	for i, mount := range mounts {
 		points[i] = mount.Mountpoint
@@ -133,16 +145,16 @@ func (n node) mountPoints() []string {
 }
 
 // podMounts leaves out the mounts that are made once, for the node.
-func (n node) podMounts() []string {
-	return slices.DeleteFunc(n.mountPoints(), func(point string) bool {
-		return slices.Contains([]string{"/run/netns", "/run/docker/netns/default", "/var/lib/docker", bootID}, point)
+func podMounts(t testing.TB) []string {
+	return slices.DeleteFunc(MountPoints(t), func(point string) bool {
+		return slices.Contains([]string{"/run/netns", "/run/docker/netns/default", "/var/lib/docker", BootID}, point)
 	})
 }
 
 // cgroupNames gives each cgroup once, however many hierarchies have it.
 func cgroupNames() []string {
 	var names []string
-	for _, dir := range containerCgroups() {
+	for _, dir := range ContainerCgroups() {
 		_, name, _ := strings.Cut(dir, "/kubepods/")
 		names = append(names, name)
 	}
@@ -150,19 +162,20 @@ func cgroupNames() []string {
 	return slices.Compact(names)
 }
 
-// containerCgroups are the children of the pods' cgroups, which are kubelet's.
-func containerCgroups() []string {
+// ContainerCgroups are the children of the pods' cgroups, which are kubelet's.
+func ContainerCgroups() []string {
 	return slices.DeleteFunc(glob("/sys/fs/cgroup/kubepods/pod*/*", "/sys/fs/cgroup/*/kubepods/pod*/*"), func(path string) bool {
 		info, err := os.Stat(path)
 		return err != nil || !info.IsDir()
 	})
 }
 
-func leases() []string { return glob(leaseDir + "/10.*") }
+// Leases lists the files of the addresses that are given out.
+func Leases() []string { return glob(LeaseDir + "/10.*") }
 
-func (n node) podLinks() []string {
+func podLinks(t testing.TB) []string {
 	links, err := net.Interfaces()
-	require.NoError(n.t, err)
+	require.NoError(t, err)
 	var names []string
 	for _, link := range links {
 		if strings.HasPrefix(link.Name, "veth") {
@@ -172,13 +185,15 @@ func (n node) podLinks() []string {
 	return names
 }
 
-func (n node) hostPortRules() []string {
+// HostPortRules lists the firewall rules of host ports.
+func HostPortRules(n *testbed.Node) []string {
 	return slices.DeleteFunc(strings.Split(n.MustRun("iptables", "-t", "nat", "-S"), "\n"), func(rule string) bool {
 		return !strings.Contains(rule, "CNI-DN-")
 	})
 }
 
-func podFiles(root string) []string {
+// PodFiles lists what pods have on disk, for a server with this root directory.
+func PodFiles(root string) []string {
 	return glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
 		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*", "/run/containerd/runc/*/*", "/run/containerd/s/*")
 }
@@ -190,87 +205,4 @@ func glob(patterns ...string) []string {
 		paths = append(paths, matches...)
 	}
 	return paths
-}
-
-type process struct {
-	pid, parent int
-	command     string
-}
-
-func (p process) isShim() bool {
-	program, _, _ := strings.Cut(p.command, " ")
-	return strings.HasPrefix(filepath.Base(program), "containerd-shim")
-}
-
-// processes lists the node's live processes.
-func processes() []process {
-	var all []process
-	for _, dir := range glob("/proc/[0-9]*") {
-		pid, _ := strconv.Atoi(filepath.Base(dir))
-		if p, alive := readProcess(pid); alive {
-			all = append(all, p)
-		}
-	}
-	return all
-}
-
-func readProcess(pid int) (p process, alive bool) {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	if err != nil || len(stat) == 0 {
-		return p, false
-	}
-	fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
-	command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	parent, _ := strconv.Atoi(fields[1])
-	return process{pid, parent, strings.ReplaceAll(string(command), "\x00", " ")}, fields[0] != "Z"
-}
-
-func (n node) otherProcesses() []string {
-	var others []string
-	expected := []int{1, os.Getpid(), n.Server.Pid(), n.Daemon.Pid(), n.Containerd.Pid()}
-	for _, p := range processes() {
-		if p.isShim() {
-			others = append(others, fmt.Sprint("shim ", p.pid, " ", p.command))
-		} else if !slices.Contains(expected, p.pid) {
-			others = append(others, fmt.Sprint(p.pid, " ", p.command))
-		}
-	}
-	return others
-}
-
-// shimsAndDescendants puts parents before their children.
-func shimsAndDescendants(all []process) []int {
-	var pids []int
-	for _, p := range all {
-		if p.isShim() {
-			pids = append(pids, p.pid)
-		}
-	}
-	for i := 0; i < len(pids); i++ {
-		for _, p := range all {
-			if p.parent == pids[i] {
-				pids = append(pids, p.pid)
-			}
-		}
-	}
-	return pids
-}
-
-// heldByProcess finds what lives on only because a process has it open: namespaces and deleted files.
-func heldByProcess(pid int) []string {
-	var held []string
-	for _, fd := range glob(fmt.Sprintf("/proc/%d/fd/*", pid)) {
-		target, _ := os.Readlink(fd)
-		kind, _, _ := strings.Cut(target, ":")
-		if strings.HasSuffix(target, " (deleted)") || slices.Contains([]string{"/", "net", "ipc", "uts", "user", "mnt", "pid"}, kind) {
-			held = append(held, target)
-		}
-	}
-	own, _ := os.Readlink("/proc/self/ns/net")
-	for _, link := range glob(fmt.Sprintf("/proc/%d/task/*/ns/net", pid)) {
-		if target, err := os.Readlink(link); err == nil && target != own {
-			held = append(held, "a thread in "+target)
-		}
-	}
-	return held
 }
