@@ -133,6 +133,25 @@ func (s *Server) Launch(flags ...string) {
 	s.relaunch(s.server.launchWith(flags))
 }
 
+// Replace is Restart with another program on the node's PATH, as an upgrade does it: the flags stay.
+// The usual program is back when the test ends.
+func (s *Server) Replace(program string) {
+	t := s.Client.t
+	t.Helper()
+	runAs := func(program string) error {
+		next := s.program.currentLaunch()
+		next.command = append([]string{program}, next.command[1:]...)
+		return s.program.restartAs(next)
+	}
+	t.Cleanup(func() {
+		if s.program.currentLaunch().command[0] != serverName {
+			assert.NoError(t, runAs(serverName))
+		}
+	})
+	require.NoError(t, runAs(program))
+	s.waitReadyIfPossible()
+}
+
 func (s *Server) waitReadyIfPossible() {
 	s.Client.t.Helper()
 	s.program.mu.Lock()
