@@ -1,20 +1,25 @@
 # BACKEND=docker|containerd runs a suite on one backend; both run when it is unset.
-# STACK=debian|latest chooses the daemons. RACE=1 turns on the race detector, in the server too.
+# STACK=debian|latest chooses the daemons. RACE=1 turns on the race detector, and RACE=server only in the server.
 # TESTFLAGS goes to go test, as in TESTFLAGS='-v -run Exec'. See docs/testing.md.
 
 # sudo resets PATH, which loses a Go that was installed from go.dev.
 export PATH := $(PATH):/usr/local/go/bin
-export BACKEND STACK RACE FOCUS
+export BACKEND STACK RACE FOCUS SECOND_STACK
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 # Before version 4.4, make looks a simple command up on the PATH that it started with.
 GO := env go
 GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
 
-.PHONY: build demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-faults bench lint clean
+.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-faults test-upgrade bench lint clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
+
+# Fills the build cache for the suites.
+compile: packages
+	$(GO) build ./...
+	$(GO) build -race ./...
 
 # The distribution's packages, which include the C compiler that the race detector needs.
 packages:
@@ -49,6 +54,9 @@ test-kubernetes: packages
 
 test-faults: packages
 	$(GO_TEST) ./test/faults
+
+test-upgrade: packages
+	$(GO_TEST) ./test/upgrade/...
 
 bench: packages
 	STACK=$(or $(STACK),latest) $(GO) test -v -timeout 4h -run '^$$' -bench . -benchtime 1x $(TESTFLAGS) ./test/bench

@@ -110,6 +110,7 @@ func TestEventsFollowAPodsLife(t *testing.T) {
 }
 
 func TestEventsEndWithTheServer(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	stream := subscribeToEvents(t, n.Client)
 	n.Server.Restart()
@@ -118,6 +119,7 @@ func TestEventsEndWithTheServer(t *testing.T) {
 }
 
 func TestEventsOfAStalledSubscriberDelayNoOtherAndHaveNoGap(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	stalled, prompt := subscribeToEvents(t, n.Client), subscribeToEvents(t, n.Client)
 	life := []runtimeapi.ContainerEventType{createdEvent, startedEvent, stoppedEvent, deletedEvent}

@@ -52,6 +52,7 @@ func TestHandlerCrun(t *testing.T) {
 }
 
 func TestHandlerThatIsUnknownIsRefused(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	config := n.PodConfig()
 	_, err := n.TryRunPod(config, "nvidia")

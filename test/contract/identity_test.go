@@ -94,6 +94,7 @@ func TestIdentityKeepsAnyTextAcrossARestart(t *testing.T) {
 }
 
 func TestIdentityByPrefix(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	const digits = 13 // as crictl prints
 	pod := n.RunPod()

@@ -29,6 +29,7 @@ func assertShortRefusal(t *testing.T, err error, field string) {
 
 // runc hangs on an error that is too large for its pipe, and its errors quote these fields.
 func TestInputPathsBeyondTheKernelsLimits(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	pod := n.RunPod()
 	running := pod.Start()
@@ -85,6 +86,7 @@ func TestInputPathsWithinTheKernelsLimits(t *testing.T) {
 }
 
 func TestInputOtherTextThatAnErrorWouldQuote(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	pod := n.RunPod()
 	huge := strings.Repeat("1", 100<<10)

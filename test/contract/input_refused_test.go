@@ -73,6 +73,7 @@ func newAnyMethodCaller(t *testing.T, client *testbed.Client) anyMethodCaller {
 }
 
 func TestInputEmptyOrAbsentInEveryRPC(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	call := newAnyMethodCaller(t, useInParallel(t).Client)
 	const (
 		pod       = `pod_sandbox_id: "` + absentObjectID + `" `
@@ -146,6 +147,7 @@ func parseChange[M proto.Message](t *testing.T, change string, into M) M {
 }
 
 func TestInputThatNoPodCanHave(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	security := func(fields string) string { return "linux { security_context { " + fields + " } }" }
 	for _, bad := range []badField{

@@ -72,6 +72,7 @@ func listedContainerIDs(t *testing.T, client *testbed.Client, filter *runtimeapi
 }
 
 func TestListsAndTheirStreamsAreFiltered(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	ours, web := map[string]string{"test": t.Name()}, map[string]string{"test": t.Name(), "tier": "web"}
 	ready := n.RunPod(withPodConfig(&runtimeapi.PodSandboxConfig{Labels: web}))
@@ -133,6 +134,7 @@ func TestListsAndTheirStreamsAreFiltered(t *testing.T) {
 }
 
 func TestListsTooLargeForOneMessageAreStreamed(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	ours, bulk := map[string]string{"test": t.Name()}, map[string]string{"bulk": strings.Repeat("x", 3<<20)}
 	var pods, containers []string

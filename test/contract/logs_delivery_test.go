@@ -251,6 +251,7 @@ func TestLogsWaitOutAFullDisk(t *testing.T) {
 }
 
 func TestLogsStayInsideTheirDirectory(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	t.Parallel()
 	n := testbed.Use(t)
 	pod, outside := n.RunPod(), t.TempDir()

@@ -57,6 +57,7 @@ func (c logsStages) process(n *testbed.Node) string {
 
 // kubelet renames the old file back when it gives up on a reopen, which may be minutes later.
 func TestLogsSurviveAReopenThatIsUndoneLate(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	const lines = 50_000
 	n := testbed.Use(t)
 	c := logsStartStages(t, n.RunPod(), fmt.Sprintf("echo 1; await reopened; seq 2 %d; await end", lines))

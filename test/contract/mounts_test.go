@@ -57,6 +57,7 @@ func TestMountsFollowSymbolicLinks(t *testing.T) {
 }
 
 func TestMountsCreateAMissingPathOnlyWhenAsked(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	pod, dir := n.RunPod(), t.TempDir()
 	missing := filepath.Join(dir, "opt/cni/bin")
@@ -74,6 +75,7 @@ func TestMountsCreateAMissingPathOnlyWhenAsked(t *testing.T) {
 
 // The add-ons' paths under /opt and /lib are left out: a test node shares those with its host.
 func TestMountsCreateWhatAddOnsExpect(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	pod := useInParallel(t).RunPod()
 	own := pod.Config.GetMetadata().GetName()
 	var mounts []*runtimeapi.Mount
@@ -90,6 +92,7 @@ func TestMountsCreateWhatAddOnsExpect(t *testing.T) {
 }
 
 func TestMountsCreateNothingOutsideTheListedTrees(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	dir := directoryWith(t, map[string]string{"run/sub/file": "", "usr/lib/file": "", "outside/file": ""})
 	for link, target := range map[string]string{

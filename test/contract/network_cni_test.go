@@ -19,6 +19,7 @@ import (
 )
 
 func TestNetworkPlugins(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	netWithOwnServers(t, map[string]func(*testing.T){
 		"ready tells the truth":                         netReadyTellsTheTruth,
 		"spec versions and split directories":           netSpecVersionsAndSplitDirectories,

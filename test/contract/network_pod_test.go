@@ -123,6 +123,7 @@ func TestNetworkHostPorts(t *testing.T) {
 }
 
 func TestNetworkOddSettingsRunWithAWarning(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	t.Parallel()
 	n := testbed.Use(t)
 	container := n.RunPod(func(config *runtimeapi.PodSandboxConfig) {

@@ -17,6 +17,7 @@ import (
 )
 
 func TestNetworkTeardown(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	netWithOwnServers(t, map[string]func(*testing.T){
 		"uninstalled plugin holds no pod": netUninstalledPluginHoldsNoPod,
 		"DEL that may work is retried":    netDELThatMayWorkIsRetried,

@@ -66,6 +66,7 @@ func TestServerStartsBeforeItsDaemon(t *testing.T) {
 
 // A server empties its part of the run directory as it starts.
 func TestServersShareARunDirectory(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	n.Server.Reconfigure("--allow-other-cri-pods")
 	container := n.RunPod().Start()
@@ -127,6 +128,7 @@ func TestSIGTERMDrainsCallsAndLeavesPods(t *testing.T) {
 }
 
 func TestConfigzIsTheEffectiveConfiguration(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	dir := t.TempDir()
 	const address, secret = "127.0.0.1:19344", "c2VjcmV0OnNlY3JldA=="
@@ -155,6 +157,7 @@ func TestConfigzIsTheEffectiveConfiguration(t *testing.T) {
 }
 
 func TestJSONLogNamesPodAndContainer(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	server := n.NewServer("--log-format=json", "--allow-other-cri-pods", "--hairpin-mode=none")
 	pod := server.RunPod()

@@ -16,6 +16,7 @@ import (
 )
 
 func TestSocketAndStateAreForRootOnly(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	defer syscall.Umask(syscall.Umask(0))
 	root := filepath.Join(t.TempDir(), "state")
@@ -28,6 +29,7 @@ func TestSocketAndStateAreForRootOnly(t *testing.T) {
 }
 
 func TestStaleSocketIsReplaced(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	server := n.NewServer("--allow-other-cri-pods")
 	server.Kill()
@@ -40,6 +42,7 @@ func TestStaleSocketIsReplaced(t *testing.T) {
 }
 
 func TestSecondServerIsRefused(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	container := n.RunPod().Start()
 	alias := filepath.Join(t.TempDir(), "alias")
@@ -58,6 +61,7 @@ func TestSecondServerIsRefused(t *testing.T) {
 }
 
 func TestSocketPathOfAnotherIsLeftAlone(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	dir := t.TempDir()
 
@@ -80,6 +84,7 @@ func TestSocketPathOfAnotherIsLeftAlone(t *testing.T) {
 }
 
 func TestSocketActivation(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	for name, c := range map[string]struct{ endpoint, alsoServes string }{
 		"fd scheme":            {endpoint: "fd://"},
 		"the same socket":      {endpoint: "unix:///var/run/activated/passed.sock"},
@@ -128,6 +133,7 @@ func TestSocketActivation(t *testing.T) {
 }
 
 func TestFDSchemeNeedsASocket(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	result := testbed.Use(t).RunServer("--container-runtime-endpoint=fd://")
 	assert.Equal(t, 1, result.ExitCode)
 	assert.Contains(t, result.Stderr, "systemd passed no socket")

@@ -90,6 +90,7 @@ func TestPodOnTheNodesNetworkKeepsItsHostname(t *testing.T) {
 }
 
 func TestPodSysctlsThatWouldReachTheNodeAreRefused(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := useInParallel(t)
 	for name, option := range map[string]testbed.PodOption{
 		"vm.swappiness":           testbed.PodPID(runtimeapi.NamespaceMode_CONTAINER),

@@ -46,6 +46,7 @@ func TestRuntimeConfigGivesTheCgroupDriver(t *testing.T) {
 }
 
 func TestRuntimeConfigKeepsThePodCIDRs(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	server := testbed.Use(t).NewServer()
 	update := func(cidr string) error {
 		_, err := server.Runtime.UpdateRuntimeConfig(t.Context(), &runtimeapi.UpdateRuntimeConfigRequest{

@@ -43,6 +43,7 @@ func statsIDs[Stats interface{ GetAttributes() Attributes }, Attributes interfac
 }
 
 func TestStatsListsAndStreams(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	t.Parallel()
 	n := testbed.Use(t)
 	pod, other := n.RunPod(), n.RunPod()
@@ -96,6 +97,7 @@ func statsScrape(ctx context.Context, client *testbed.Client) error {
 }
 
 func TestStatsNeverAskTheDaemon(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	n := testbed.Use(t)
 	c := n.RunPod().Start()
 	n.Daemon.Freeze()

@@ -48,6 +48,7 @@ func TestStatsLayerFollowsWritesAndDeletes(t *testing.T) {
 }
 
 func TestStatsIdleAndExitedLayersAreNotMeasuredAgain(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	t.Parallel()
 	n := testbed.Use(t)
 	pod := n.RunPod()

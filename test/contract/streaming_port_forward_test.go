@@ -35,6 +35,7 @@ func streamFetch(conn io.ReadWriteCloser) (string, error) {
 }
 
 func TestStreamingPortForward(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	t.Parallel()
 	port := int32(18100)
 	for name, option := range map[string]testbed.PodOption{
@@ -150,6 +151,7 @@ func streamRequireEcho(t *testing.T, conn net.Conn) {
 }
 
 func TestStreamingOneConnectionsEndTouchesNoOther(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
 		const closed = 18199
 		echo := streamServe(t, streamEcho)
@@ -174,6 +176,7 @@ func TestStreamingOneConnectionsEndTouchesNoOther(t *testing.T) {
 }
 
 func TestStreamingAbortedDownloadCloses(t *testing.T) {
+	testbed.SameOnEveryStack(t)
 	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
 		const downloads = 5
 		ended, finish := make(chan struct{}, downloads), make(chan struct{})

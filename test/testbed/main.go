@@ -4,7 +4,8 @@
 //
 //	BACKEND       docker or containerd; both in turn when unset
 //	STACK         debian (the distribution's daemons, the default) or latest
-//	RACE          1 builds the server with the race detector
+//	RACE          1 or "server" builds the server with the race detector
+//	SECOND_STACK  1 skips the tests that call [SameOnEveryStack]
 //	CRISERVER     a server binary to use, or "builtin" for containerd's own CRI plugin
 //	TESTBED       "host" uses this machine's systemd units and no namespaces
 //	TESTBED_LOGS  a directory that receives the node's logs
@@ -110,6 +111,15 @@ func OnlyOn(t testing.TB, backend, reason string) {
 	t.Helper()
 	if Backend() != backend {
 		t.Skipf("only on %s: %s", backend, reason)
+	}
+}
+
+// SameOnEveryStack marks a test whose subject does not depend on the daemons' versions. A run with
+// SECOND_STACK=1 skips it, and leaves it to the run on the other stack.
+func SameOnEveryStack(t testing.TB) {
+	t.Helper()
+	if os.Getenv("SECOND_STACK") == "1" {
+		t.Skip("SECOND_STACK=1, and the test does not depend on the daemons' versions")
 	}
 }
 

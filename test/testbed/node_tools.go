@@ -22,6 +22,9 @@ const (
 // nodeEnvironment installs the node's programs, and returns the environment that finds them.
 func (s *suite) nodeEnvironment(ctx context.Context) ([]string, error) {
 	env := slices.DeleteFunc(os.Environ(), pointsOffNode)
+	// A program with the race detector sleeps a whole second before it exits, and tests restart the server
+	// hundreds of times. The caller's options come last, so they win.
+	env = append(env, "GORACE=atexit_sleep_ms=50 "+os.Getenv("GORACE"))
 	if OnHost() {
 		return env, nil
 	}
@@ -91,7 +94,7 @@ func loadServer(ctx context.Context) ([]byte, error) {
 	}
 	// Building to the same place each time saves the link when nothing has changed.
 	dir, flags := filepath.Join(root, "bin/testbed"), []string(nil)
-	if os.Getenv("RACE") == "1" {
+	if race := os.Getenv("RACE"); race == "1" || race == "server" {
 		dir, flags = dir+"-race", []string{"-race"}
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
