@@ -19,8 +19,8 @@ const cursorHeader = "crilog\x00\x01"
 // since it was saved say how much further the spool was read.
 type cursor struct {
 	Current checkpoint
-	// Rotated is where the previous log file ended. If we die before kubelet hears that a reopen
-	// worked, it renames that file back over the new one.
+	// Rotated is where the previous log file ended. If we die before kubelet hears that a reopen worked, it
+	// renames that file back over the new one (rotateLatestLog in Kubernetes' pkg/kubelet/logs/container_log_manager.go).
 	Rotated checkpoint
 }
 
@@ -41,8 +41,9 @@ type position struct {
 	Streams [2]int64
 }
 
-// pass moves over one record that is already in the log. Each kind of spool heeds its own fields.
-func (p *position) pass(r record) {
+// skip moves over one record that is already in the log. It updates the fields of both kinds of spool,
+// and each kind reads only its own.
+func (p *position) skip(r record) {
 	p.Skip++
 	p.Streams[r.stream] += int64(len(r.content))
 	if !r.partial {
@@ -54,6 +55,7 @@ func (p *position) pass(r record) {
 // file and creates another, which usually gets the same number.
 type fileID struct{ Inode, Generation uint64 }
 
+// identify takes the generation from the file handle, which holds the inode's generation number, or else from the birth time.
 func identify(file *os.File) (fileID, error) {
 	fd := int(file.Fd())
 	var stat unix.Statx_t

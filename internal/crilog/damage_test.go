@@ -85,11 +85,11 @@ func TestDeletedSpoolFileRepeatsNothing(t *testing.T) {
 }
 
 func TestFloodIsBoundedAndCounted(t *testing.T) {
-	const lead = 64 << 10
+	const backlog = 64 << 10
 	r := newRig(t, "plain")
 	start := func() *transcoder {
 		run := r.transcoder()
-		run.spool.(*plainSpool).maxLead = lead
+		run.spool.(*plainSpool).maxBacklog = backlog
 		return run
 	}
 	r.print(stdout, numbered(0, 50_000))
@@ -111,7 +111,7 @@ func TestFloodIsBoundedAndCounted(t *testing.T) {
 	rest, found := strings.CutPrefix(r.logged()[stdout], numbered(0, 51_000))
 	require.True(t, found)
 	assert.Equal(t, numbered(100_000-strings.Count(rest, "\n"), 100_000), rest)
-	assert.InDelta(t, lead/2, len(rest), 16)
+	assert.InDelta(t, backlog/2, len(rest), 16)
 	assert.EqualValues(t, len(numbered(51_000, 100_000))-len(rest), r.lost.Load())
 }
 
@@ -156,7 +156,7 @@ func TestLossBeyondTheSpoolIsCounted(t *testing.T) {
 
 func TestDamagedJSONCostsOnlyItself(t *testing.T) {
 	r := newRig(t, "json")
-	whole := r.jsonRecord(stdout, []byte("torn\n"))
+	whole := r.jsonRecord(stdout, "torn\n")
 	var lost int
 	for cut := range len(whole) - 1 {
 		r.append(r.source.JSONFile, whole[:cut])

@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	// saveDelay is for how long the cursor may lag. It costs a restart only a longer look at the log.
-	saveDelay  = 5 * time.Second
+	// saveDelay is for how long the saved cursor may lag. After a restart, a stale one only means more of the log to scan.
+	saveDelay = 5 * time.Second
+	// retryDelay is the wait after a failed pass, as on a full disk.
 	retryDelay = time.Second
 )
 
@@ -27,19 +28,20 @@ type Follower struct {
 	order *order
 	taps  tapSet
 
-	// io is held for one batch at a time.
+	// io guards the three fields below. It is released between batches, so that Reopen and Close wait for one at most.
 	io         sync.Mutex
 	transcoder transcoder
 	saveTimer  *time.Timer
 	closed     bool
 
+	// mu is never held across I/O, so that wake cannot block the watcher.
 	mu sync.Mutex
 	// running is set while a goroutine drains or waits to retry; again asks it for another pass.
 	running, again bool
 	// ending is set once the container has ended.
 	ending bool
-	// hurry cuts short the wait before a retry.
-	hurry chan struct{}
+	// retryNow cuts short the wait before a retry.
+	retryNow chan struct{}
 	// waiters are the calls of Finish that get the result of the next final pass.
 	waiters []chan error
 
@@ -95,8 +97,8 @@ func (f *Follower) logger() *logrus.Entry {
 
 func (f *Follower) awaitRetry() {
 	select {
-	case <-time.After(retryDelay):
-	case <-f.hurry:
+	case <-time.After(f.manager.retryDelay):
+	case <-f.retryNow:
 	case <-f.done:
 	}
 	f.mu.Lock()
@@ -128,24 +130,27 @@ func (f *Follower) step(final bool) (bool, error) {
 	return more, err
 }
 
-// saveLater also goes on looking at a log whose reopen may be undone. If the container is quiet,
-// nothing else would notice, and its last lines would stay in a file that has no name.
+// saveLater sets the timer that saves the cursor. It keeps the timer going while kubelet may still rename the previous
+// file back over the log. A quiet container causes no other pass, so its last lines would stay in the unlinked file.
 func (f *Follower) saveLater() {
 	if (f.transcoder.unsaved == 0 && !f.transcoder.mayBeUndone()) || f.saveTimer != nil {
 		return
 	}
-	f.saveTimer = time.AfterFunc(saveDelay, func() {
-		f.io.Lock()
-		defer f.io.Unlock()
-		if !f.closed {
-			f.saveTimer = nil
-			if f.transcoder.unsaved > 0 {
-				f.transcoder.save()
-			}
-			f.saveLater()
-			f.wake()
-		}
-	})
+	f.saveTimer = time.AfterFunc(f.manager.saveDelay, f.saveNow)
+}
+
+func (f *Follower) saveNow() {
+	f.io.Lock()
+	defer f.io.Unlock()
+	if f.closed {
+		return
+	}
+	f.saveTimer = nil
+	if f.transcoder.unsaved > 0 {
+		f.transcoder.save()
+	}
+	f.saveLater()
+	f.wake()
 }
 
 // Reopen moves on to a new file at the log's path, after kubelet has renamed the old one. The new
@@ -169,7 +174,7 @@ func (f *Follower) Finish(ctx context.Context) error {
 	f.ending, f.waiters = true, append(f.waiters, failed)
 	f.mu.Unlock()
 	f.wake()
-	signal(f.hurry)
+	signal(f.retryNow)
 	select {
 	case <-f.done:
 		return f.result
@@ -187,7 +192,7 @@ func (f *Follower) Close() {
 	f.stopLocked(nil)
 }
 
-// suspend stops in a way that a later run takes up at no cost.
+// suspend saves the cursor and stops, so that the next run of the server resumes without a scan of the log.
 func (f *Follower) suspend() {
 	f.io.Lock()
 	defer f.io.Unlock()

@@ -93,7 +93,7 @@ func TestShutdownAndResume(t *testing.T) {
 func TestUndoneReopenOfAQuietContainer(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "plain")
-	f := r.follow()
+	f := r.followSavingOften()
 	r.renameLog()
 	require.NoError(t, f.Reopen())
 	r.print(stdout, "into the new file\n")
@@ -105,7 +105,7 @@ func TestUndoneReopenOfAQuietContainer(t *testing.T) {
 func TestReopenUndoneAfterTheLastSave(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "plain")
-	f := r.follow()
+	f := r.followSavingOften()
 	r.renameLog()
 	require.NoError(t, f.Reopen())
 	r.print(stdout, "into the new file\n")
@@ -113,8 +113,9 @@ func TestReopenUndoneAfterTheLastSave(t *testing.T) {
 	require.Eventually(t, func() bool {
 		f.io.Lock()
 		defer f.io.Unlock()
+		f.transcoder.rotatedAt = time.Time{} // As if rotationGrace had passed.
 		return f.transcoder.unsaved == 0
-	}, patience, 100*time.Millisecond)
+	}, patience, 10*time.Millisecond)
 	time.Sleep(100 * time.Millisecond) // For the pass that follows a save.
 	r.renameLogBack()
 	r.awaitLogged(stdout, "into the new file\n")
@@ -140,8 +141,8 @@ func TestShutdownPassesOverAHungLog(t *testing.T) {
 	r := newRig(t, "plain")
 	m, err := NewManager(r.counters())
 	require.NoError(t, err)
-	f, err := m.Follow(r.source, r.logDir, "app/0.log", r.cursorFile)
-	require.NoError(t, err)
+	m.suspendTimeout = 50 * time.Millisecond
+	f := r.followWith(m)
 	f.io.Lock() // As a write that does not return holds it.
 	require.ErrorContains(t, m.Close(), "does not answer")
 	f.io.Unlock()

@@ -61,7 +61,7 @@ func FuzzPlainSpool(f *testing.F) {
 			r, ok := parseRecord(line[:len(line)-1])
 			require.True(t, ok)
 			require.LessOrEqual(t, len(r.content), maxPiece)
-			at.pass(r)
+			at.skip(r)
 			if text = append(text, r.content...); !r.partial {
 				text = append(text, '\n')
 			}

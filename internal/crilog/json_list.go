@@ -22,7 +22,7 @@ type spoolFile struct {
 // spoolFiles are the open files of a json-file spool, oldest first.
 type spoolFiles []spoolFile
 
-// listSpool opens a spool's files. Docker may be renaming them, so it looks until two looks agree.
+// listSpool opens a spool's files. Docker may be renaming them, so it scans until two scans agree.
 func listSpool(path string) (spoolFiles, error) {
 	previous, err := scanSpool(path)
 	for err == nil {
@@ -37,7 +37,9 @@ func listSpool(path string) (spoolFiles, error) {
 	return nil, err
 }
 
-// scanSpool goes the way that files move, so it cannot miss one. A rotation leaves one gap at a time.
+// scanSpool opens NAME, NAME.1, NAME.2 and so on. Docker renames each file to the next higher number (rotate in
+// moby's daemon/logger/loggerutils/logfile.go), so a scan in that direction cannot miss one. A rotation
+// under way leaves one number unused, so only two missing files in a row mark the end.
 func scanSpool(path string) (spoolFiles, error) {
 	var files spoolFiles
 	for n, gap := 0, 0; gap < 2; n++ {

@@ -8,8 +8,9 @@ import (
 	"unicode/utf8"
 )
 
-// Docker writes {"log":"…","stream":"…","attrs":{…},"time":"…"} in this order, with attrs optional.
-// Reading just that shape is several times cheaper than encoding/json.
+// Docker writes {"log":"…","stream":"…","attrs":{…},"time":"…"} in this order, with attrs optional
+// (MarshalJSONBuf in moby's daemon/logger/jsonfilelog/jsonlog/jsonlogbytes.go). Reading just that shape is
+// over ten times cheaper than encoding/json, and every line that a container prints comes through here.
 const (
 	jsonLog    = `{"log":"`
 	jsonStream = `,"stream":"`
@@ -19,8 +20,8 @@ const (
 )
 
 // parseJSONLine finds the record that ends a line, and says how many bytes before it are damaged:
-// on a full disk Docker writes part of a record, and later appends the next to the same line.
-// The record is valid until b is next used.
+// on a full disk Docker writes part of a record, and later appends the next to the same line
+// (WriteLogEntry in moby's daemon/logger/loggerutils/logfile.go). The record is valid until b is next used.
 func (b *batch) parseJSONLine(line []byte) (r record, timestamp []byte, damaged int, ok bool) {
 	for {
 		if r, timestamp, ok = b.parseJSON(line[damaged:]); ok {

@@ -45,7 +45,8 @@ func (n logName) create() (*logFile, error) {
 		return log, nil
 	}
 	err = fmt.Errorf("open log_path %q inside %s: %w", n.path, n.dir, err)
-	// What the kernel did not refuse was refused for leading out of the directory, or for its type.
+	// These errors are the request's fault. One with no errno comes from os.Root, for a path that leads out of
+	// the directory, or from openLog, for a file that is not regular.
 	if errno, _ := errors.AsType[syscall.Errno](err); errno == 0 || errno == syscall.EEXIST || errno == syscall.EISDIR ||
 		errno == syscall.ENOTDIR || errno == syscall.ELOOP || errno == syscall.ENAMETOOLONG || errno == syscall.EINVAL {
 		err = errclass.Invalid.Wrap(err)
@@ -77,7 +78,7 @@ func openLog(root *os.Root, path string, flags int) (*logFile, error) {
 }
 
 // find opens the file that was the log, under its own name or one that it was rotated to. It returns
-// nil only for a file that is known to be gone, since a new start would repeat its lines.
+// nil only for a file that is known to be gone, because the caller then starts a new log and could repeat lines.
 func (n logName) find(id fileID) (*logFile, error) {
 	root, err := os.OpenRoot(n.dir)
 	if err != nil {
@@ -143,7 +144,7 @@ func (n logName) holds(log *logFile) (exists, same bool) {
 
 // write appends records, and returns the length of those that went in whole.
 func (l *logFile) write(records []byte) (int, error) {
-	if err := l.mend(); err != nil {
+	if err := l.truncateTorn(); err != nil {
 		return 0, err
 	}
 	n, err := l.file.Write(records)
@@ -152,7 +153,7 @@ func (l *logFile) write(records []byte) (int, error) {
 	}
 	whole := bytes.LastIndexByte(records[:n], '\n') + 1
 	l.torn = int64(n - whole)
-	return whole, errors.Join(err, l.mend())
+	return whole, errors.Join(err, l.truncateTorn())
 }
 
 func (l *logFile) unlinked() bool {
@@ -160,7 +161,7 @@ func (l *logFile) unlinked() bool {
 	return syscall.Fstat(int(l.file.Fd()), &stat) == nil && stat.Nlink == 0
 }
 
-// continueWith puts all of next after the first end bytes. What follows them is from an earlier try.
+// continueWith cuts the file to end bytes, and appends all of next. The cut removes what a failed earlier attempt appended.
 func (l *logFile) continueWith(next *logFile, end int64) error {
 	size, err := l.size()
 	if err != nil {
@@ -168,13 +169,14 @@ func (l *logFile) continueWith(next *logFile, end int64) error {
 	}
 	l.torn = max(size-end, 0)
 	length, err := next.size()
-	if err = errors.Join(err, l.mend()); err == nil {
+	if err = errors.Join(err, l.truncateTorn()); err == nil {
 		_, err = io.Copy(l.file, io.NewSectionReader(next.file, 0, length))
 	}
 	return err
 }
 
-func (l *logFile) mend() error {
+// truncateTorn removes the incomplete record that a failed write or a crash left at the end.
+func (l *logFile) truncateTorn() error {
 	if l.torn == 0 {
 		return nil
 	}
@@ -210,7 +212,7 @@ func (l *logFile) scan(from int64, visit func(line []byte)) error {
 		switch {
 		case n < len(b.in):
 			l.torn = int64(n - whole)
-			return l.mend()
+			return l.truncateTorn()
 		case whole == 0:
 			from += int64(n)
 		default:

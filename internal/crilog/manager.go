@@ -12,8 +12,8 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// suspendPatience keeps a hung filesystem from holding up a shutdown. A cursor that is not saved loses nothing.
-const suspendPatience = 3 * time.Second
+// suspendTimeout keeps a hung filesystem from holding up a shutdown. A cursor that is not saved loses nothing.
+const suspendTimeout = 3 * time.Second
 
 // Counters are told of the bytes written to logs, and of spooled bytes that never will be. Either may be nil.
 type Counters struct{ Written, Lost func(bytes int) }
@@ -22,6 +22,8 @@ type Counters struct{ Written, Lost func(bytes int) }
 type Manager struct {
 	counters Counters
 	watcher  *watcher
+	// These are the constants of the same names, which tests shorten.
+	saveDelay, retryDelay, suspendTimeout time.Duration
 
 	mu sync.Mutex
 	// followers is nil after Close.
@@ -40,7 +42,10 @@ func NewManager(counters Counters) (*Manager, error) {
 	if counters.Lost == nil {
 		counters.Lost = func(int) {}
 	}
-	return &Manager{counters: counters, watcher: watcher, followers: map[*Follower][]*subscription{}}, nil
+	return &Manager{
+		counters: counters, watcher: watcher, followers: map[*Follower][]*subscription{},
+		saveDelay: saveDelay, retryDelay: retryDelay, suspendTimeout: suspendTimeout,
+	}, nil
 }
 
 // Follow starts to copy source to logPath, inside logDir, or resumes from cursorFile. An empty
@@ -53,14 +58,14 @@ func (m *Manager) Follow(source Source, logDir, logPath, cursorFile string) (*Fo
 	} else if name.path = filepath.Clean(logPath); !filepath.IsLocal(name.path) {
 		return nil, errclass.Invalid.Errorf("log_path %q leads outside the pod's log directory", logPath)
 	}
-	f := &Follower{manager: m, source: source, hurry: make(chan struct{}, 1), done: make(chan struct{})}
+	f := &Follower{manager: m, source: source, retryNow: make(chan struct{}, 1), done: make(chan struct{})}
 	if source.JSONFile == "" {
 		f.order = &order{catchUp: m.watcher.catchUp}
 	}
-	f.transcoder = transcoder{counters: m.counters, spool: source.open(f.order), name: name, cursorFile: cursorFile, keep: f.taps.keep}
+	f.transcoder = transcoder{counters: m.counters, spool: source.open(f.order), name: name, cursorFile: cursorFile, trimLimit: f.taps.trimLimit}
 	err := f.transcoder.open()
 	if err == nil {
-		err = m.adopt(f)
+		err = m.register(f)
 	}
 	if err != nil {
 		f.transcoder.close()
@@ -70,7 +75,7 @@ func (m *Manager) Follow(source Source, logDir, logPath, cursorFile string) (*Fo
 	return f, nil
 }
 
-func (m *Manager) adopt(f *Follower) error {
+func (m *Manager) register(f *Follower) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.followers == nil {
@@ -108,7 +113,7 @@ func (m *Manager) Close() error {
 	for left := len(followers); left > 0; left-- {
 		select {
 		case <-suspended:
-		case <-time.After(suspendPatience):
+		case <-time.After(m.suspendTimeout):
 			return errors.Join(fmt.Errorf("the filesystem of %d logs does not answer", left), m.watcher.close())
 		}
 	}

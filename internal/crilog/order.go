@@ -7,53 +7,54 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxTurns bounds the memory of a reader that is stuck. Later output lengthens its last two turns.
-const maxTurns = 16 << 10
+// maxSegments bounds the memory of a reader that is stuck. Beyond it, new output extends each stream's last segment,
+// so the order between the streams is lost but no output is.
+const maxSegments = 16 << 10
 
-// turn is a stretch of a plain spool in which only one stream was written.
-type turn struct {
+// segment is a stretch of a plain spool in which only one stream was written.
+type segment struct {
 	stream int
-	// end is the stream's offset when the turn ended, unless writes is set.
+	// end is the stream's offset when the segment ended, unless writes is set.
 	end int64
-	// writes is set if we looked too late to see where the turn ended. All of the stream's turns
-	// with this end then share the bytes before it, and each had this many writes.
+	// writes is set if the file's size was read too late to tell where the segment ended. Several segments of
+	// the stream then have the same end, and resolveEnds divides the bytes among them by their numbers of writes.
 	writes int
 	// uncounted says that those bytes also hold later writes, which the kernel did not report.
 	uncounted bool
 }
 
 // order records how the writes to a plain spool's two files were interleaved, which the files
-// themselves do not say. It is kept in memory only, and a wrong turn cannot lose or repeat a byte,
+// themselves do not say. It is kept in memory only, and a wrong segment cannot lose or repeat a byte,
 // because each reader keeps its own offsets.
 type order struct {
-	// catchUp makes the watcher add the turns of all the writes that the kernel has reported.
+	// catchUp makes the watcher add the segments of all the writes that the kernel has reported.
 	catchUp func()
 
 	mu sync.Mutex
-	// end is how much of each stream belongs to some turn.
+	// end is how much of each stream belongs to some segment.
 	end    [2]int64
-	queues []*turnQueue
+	queues []*segmentQueue
 }
 
-// turnQueue holds the turns that one reader, the log or a tap, has not taken yet.
-type turnQueue struct {
-	order *order
-	turns []turn
+// segmentQueue holds the segments that one reader, the log or a tap, has not taken yet.
+type segmentQueue struct {
+	order    *order
+	segments []segment
 }
 
-func (o *order) newQueue() *turnQueue {
+func (o *order) newQueue() *segmentQueue {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	q := &turnQueue{order: o}
+	q := &segmentQueue{order: o}
 	o.queues = append(o.queues, q)
 	return q
 }
 
-func (q *turnQueue) close() {
+func (q *segmentQueue) close() {
 	o := q.order
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.queues = slices.DeleteFunc(o.queues, func(other *turnQueue) bool { return other == q })
+	o.queues = slices.DeleteFunc(o.queues, func(other *segmentQueue) bool { return other == q })
 }
 
 func (o *order) ends() [2]int64 {
@@ -62,12 +63,12 @@ func (o *order) ends() [2]int64 {
 	return o.end
 }
 
-// add records turns, except those of a stream that has not grown: a trim is reported as a write too.
-func (o *order) add(turns ...turn) {
+// add records segments, except those of a stream that has not grown: inotify also reports our own hole punching as a write.
+func (o *order) add(segments ...segment) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	before := o.end
-	for _, t := range turns {
+	for _, t := range segments {
 		if t.end <= before[t.stream] {
 			continue
 		}
@@ -78,36 +79,36 @@ func (o *order) add(turns ...turn) {
 	}
 }
 
-func (q *turnQueue) push(t turn) {
-	last := len(q.turns) - 1
-	if len(q.turns) >= maxTurns {
-		t = turn{stream: t.stream, end: t.end}
-		if q.turns[last].stream != t.stream {
+func (q *segmentQueue) push(t segment) {
+	last := len(q.segments) - 1
+	if len(q.segments) >= maxSegments {
+		t = segment{stream: t.stream, end: t.end}
+		if q.segments[last].stream != t.stream {
 			last--
 		}
 	}
-	if last >= 0 && t.writes == 0 && q.turns[last].writes == 0 && q.turns[last].stream == t.stream {
-		q.turns[last] = t
+	if last >= 0 && t.writes == 0 && q.segments[last].writes == 0 && q.segments[last].stream == t.stream {
+		q.segments[last] = t
 	} else {
-		q.turns = append(q.turns, t)
+		q.segments = append(q.segments, t)
 	}
 }
 
-// byLastWrite gives each stream one turn up to its size. With no report of the writes, all that the
+// byLastWrite gives each stream one segment up to its size. With no report of the writes, all that the
 // files say is which was written last.
-func byLastWrite(stats [2]unix.Stat_t) []turn {
-	turns := []turn{{stream: stdout, end: stats[stdout].Size}, {stream: stderr, end: stats[stderr].Size}}
+func byLastWrite(stats [2]unix.Stat_t) []segment {
+	segments := []segment{{stream: stdout, end: stats[stdout].Size}, {stream: stderr, end: stats[stderr].Size}}
 	if stats[stderr].Mtim.Nano() < stats[stdout].Mtim.Nano() {
-		slices.Reverse(turns)
+		slices.Reverse(segments)
 	}
-	return turns
+	return segments
 }
 
-// take returns the turns of all that the files hold and that were not taken before. Each has its
-// own end. The reader is at the given offsets.
-func (q *turnQueue) take(files *plainFiles, at [2]int64) ([]turn, error) {
+// take returns the segments of all that the files hold and that were not taken before, each with its
+// end resolved. The reader is at the given offsets.
+func (q *segmentQueue) take(files *plainFiles, at [2]int64) ([]segment, error) {
 	o := q.order
-	// The ends come first, so that only a file that was emptied can be shorter.
+	// Read the ends before the sizes. A file only grows, so a size below its end then proves that someone emptied it.
 	ends := o.ends()
 	stats, err := files.stat()
 	if err != nil {
@@ -125,11 +126,11 @@ func (q *turnQueue) take(files *plainFiles, at [2]int64) ([]turn, error) {
 		o.add(byLastWrite(stats)...)
 	}
 	o.mu.Lock()
-	turns := q.turns
-	q.turns = nil
+	segments := q.segments
+	q.segments = nil
 	o.mu.Unlock()
 	for stream := range files {
-		divide(turns, stream, &files[stream], at[stream])
+		resolveEnds(segments, stream, &files[stream], at[stream])
 	}
-	return turns, nil
+	return segments, nil
 }

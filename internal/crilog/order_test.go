@@ -32,7 +32,7 @@ func (s *script) write(stream, lines int) {
 	s.lines += lines
 }
 
-// runs prints runs of these many lines, to stdout and stderr in turn.
+// runs prints runs of these many lines, to stdout and stderr alternately.
 func (s *script) runs(lengths ...int) {
 	for i, length := range lengths {
 		for range length {
@@ -73,7 +73,7 @@ func TestOrderOfWritesSeenLate(t *testing.T) {
 	assert.Equal(t, numbered(0, s.lines), tapped.String())
 }
 
-// Counting cannot place writes of unequal size. Only a look at each change of stream can.
+// Counting cannot place writes of unequal size. Only a snapshot at each change of stream can.
 func TestOrderOfUnequalWritesSeenInTime(t *testing.T) {
 	s := newScript(t)
 	for i, lines := range []int{1, 9, 4, 1, 1, 20_000, 3, 2} {
@@ -85,25 +85,25 @@ func TestOrderOfUnequalWritesSeenInTime(t *testing.T) {
 	assert.Equal(t, numbered(0, s.lines), s.finish())
 }
 
-func TestOnlyTheOtherStreamRaisesTheAlarm(t *testing.T) {
+func TestOnlyTheOtherStreamInterruptsThePause(t *testing.T) {
 	s := newScript(t)
 	w := s.follower.manager.watcher
 	o := s.follower.manager.followers[s.follower][0].order
-	state := func(writes func()) (alarms, counted [2]bool) {
+	state := func(writes func()) (switchWatches, counted [2]bool) {
 		s.unseen(func() {
 			writes()
 			w.observe()
-			for stream := range alarms {
-				alarms[stream], counted[stream] = o.alarms[stream].on, o.separators[stream].on
+			for stream := range switchWatches {
+				switchWatches[stream], counted[stream] = o.switchWatches[stream].on, o.countWatches[stream].on
 			}
 		})
-		return alarms, counted
+		return switchWatches, counted
 	}
-	alarms, counted := state(func() { s.runs(floodWrites) })
-	assert.Equal(t, [2]bool{false, true}, alarms)
+	switchWatches, counted := state(func() { s.runs(floodWrites) })
+	assert.Equal(t, [2]bool{false, true}, switchWatches)
 	assert.Equal(t, [2]bool{false, true}, counted)
-	alarms, counted = state(func() { s.runs(0, 1) })
-	assert.Equal(t, [2]bool{true, false}, alarms)
+	switchWatches, counted = state(func() { s.runs(0, 1) })
+	assert.Equal(t, [2]bool{true, false}, switchWatches)
 	assert.Equal(t, [2]bool{true, true}, counted)
 }
 
@@ -123,7 +123,7 @@ func TestOrderHoldsUntilTheKernelsQueueIsFull(t *testing.T) {
 	require.NoError(t, err)
 	limit, err := strconv.Atoi(strings.TrimSpace(string(setting)))
 	require.NoError(t, err)
-	writes := min(limit, maxTurns) / 2
+	writes := min(limit, maxSegments) / 2
 	s := newScript(t)
 	s.unseen(func() {
 		for s.lines < writes+100 {
@@ -133,12 +133,12 @@ func TestOrderHoldsUntilTheKernelsQueueIsFull(t *testing.T) {
 	assert.True(t, strings.HasPrefix(s.finish(), numbered(0, writes-10)))
 }
 
-func TestStuckReaderKeepsFewTurns(t *testing.T) {
+func TestStuckReaderKeepsFewSegments(t *testing.T) {
 	var o order
 	q := o.newQueue()
-	for n := range 4 * maxTurns {
-		o.add(turn{stream: n % 2, end: int64(n + 1), writes: n % 3})
+	for n := range 4 * maxSegments {
+		o.add(segment{stream: n % 2, end: int64(n + 1), writes: n % 3})
 	}
-	require.LessOrEqual(t, len(q.turns), maxTurns+3)
-	assert.ElementsMatch(t, []turn{{stream: stdout, end: o.end[stdout]}, {stream: stderr, end: o.end[stderr]}}, q.turns[len(q.turns)-2:])
+	require.LessOrEqual(t, len(q.segments), maxSegments+3)
+	assert.ElementsMatch(t, []segment{{stream: stdout, end: o.end[stdout]}, {stream: stderr, end: o.end[stderr]}}, q.segments[len(q.segments)-2:])
 }

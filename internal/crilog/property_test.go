@@ -1,6 +1,7 @@
 package crilog
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -18,11 +19,15 @@ type scenario struct {
 	random *rand.Rand
 	run    *transcoder
 	serial int
+	text   bytes.Buffer
 }
+
+var manyX, manyY = strings.Repeat("x", 2*maxPiece), strings.Repeat("y", 3*maxPiece)
 
 func TestEachLineOnceWhateverHappens(t *testing.T) {
 	for seed := range uint64(20) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			t.Parallel()
 			eachSpool(t, func(_ *testing.T, r *rig) {
 				r.maxSize = 20 << 10
 				s := scenario{rig: r, random: rand.New(rand.NewPCG(seed, 0)), run: r.transcoder()}
@@ -48,22 +53,24 @@ func TestEachLineOnceWhateverHappens(t *testing.T) {
 
 // output prints text that may stop anywhere in a line. Some of it looks like the log's own format.
 func (s *scenario) output() {
-	var text strings.Builder
+	text := &s.text
+	text.Reset()
 	for range 1 + s.random.IntN(20) {
 		s.serial++
 		switch s.random.IntN(16) {
 		case 0:
-			text.WriteString(strings.Repeat("x", maxPiece-2+s.random.IntN(4)) + "\n")
+			text.WriteString(manyX[:maxPiece-2+s.random.IntN(4)])
+			text.WriteByte('\n')
 		case 1:
-			text.WriteString(strings.Repeat("y", s.random.IntN(3*maxPiece)))
+			text.WriteString(manyY[:s.random.IntN(3*maxPiece)])
 		case 2:
 			text.WriteString("\n\n\r\n")
 		case 3:
 			text.WriteString(`2026-01-01T00:00:00Z stderr P {"log":"\ <` + "\x00\t\n")
 		case 4:
-			fmt.Fprintf(&text, "unfinished %d ", s.serial)
+			fmt.Fprintf(text, "unfinished %d ", s.serial)
 		default:
-			fmt.Fprintf(&text, "line %d\n", s.serial)
+			fmt.Fprintf(text, "line %d\n", s.serial)
 		}
 	}
 	s.print(s.random.IntN(2), text.String())

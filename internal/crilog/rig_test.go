@@ -3,7 +3,6 @@ package crilog
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -27,8 +26,10 @@ type rig struct {
 	sent                    [2]bytes.Buffer
 	maxSize, maxFiles       int
 	clock                   time.Time
-	pending                 [2][]byte
+	pending                 [2]string
 	rotatedLogs             []string
+	// records is reused by each print, because large allocations are slow under the race detector.
+	records bytes.Buffer
 }
 
 func eachSpool(t *testing.T, test func(*testing.T, *rig)) {
@@ -60,12 +61,22 @@ func (r *rig) counters() Counters {
 func (r *rig) manager() *Manager {
 	m, err := NewManager(r.counters())
 	require.NoError(r.t, err)
+	m.retryDelay = 50 * time.Millisecond
 	r.t.Cleanup(func() { require.NoError(r.t, m.Close()) })
 	return m
 }
 
-func (r *rig) follow() *Follower {
-	f, err := r.manager().Follow(r.source, r.logDir, "app/0.log", r.cursorFile)
+func (r *rig) follow() *Follower { return r.followWith(r.manager()) }
+
+// followSavingOften is for a test that waits for the timer that saves the cursor.
+func (r *rig) followSavingOften() *Follower {
+	m := r.manager()
+	m.saveDelay = 200 * time.Millisecond
+	return r.followWith(m)
+}
+
+func (r *rig) followWith(m *Manager) *Follower {
+	f, err := m.Follow(r.source, r.logDir, "app/0.log", r.cursorFile)
 	require.NoError(r.t, err)
 	return f
 }
@@ -74,7 +85,7 @@ func (r *rig) follow() *Follower {
 func (r *rig) transcoder() *transcoder {
 	t := &transcoder{
 		counters: r.counters(), spool: r.source.open(&order{catchUp: func() {}}), name: logName{r.logDir, "app/0.log"},
-		cursorFile: r.cursorFile, keep: func(at position) position { return at },
+		cursorFile: r.cursorFile, trimLimit: func(at position) position { return at },
 	}
 	require.NoError(r.t, t.open())
 	return t
@@ -100,23 +111,24 @@ func (r *rig) append(path string, data []byte) {
 func (r *rig) print(stream int, text string) {
 	r.sent[stream].WriteString(text)
 	if r.source.JSONFile == "" {
-		r.append([2]string{r.source.Stdout, r.source.Stderr}[stream], []byte(text))
+		r.append([2]string{r.source.Stdout, r.source.Stderr}[stream], r.sent[stream].Bytes()[r.sent[stream].Len()-len(text):])
 		return
 	}
-	rest := slices.Concat(r.pending[stream], []byte(text))
-	var records []byte
+	rest := r.pending[stream] + text
+	r.records.Reset()
 	for {
-		end := bytes.IndexByte(rest[:min(len(rest), maxPiece)], '\n') + 1
+		end := strings.IndexByte(rest[:min(len(rest), maxPiece)], '\n') + 1
 		if end == 0 && len(rest) < maxPiece {
 			break
 		}
 		if end == 0 {
 			end = maxPiece
 		}
-		records, rest = append(records, r.jsonRecord(stream, rest[:end])...), rest[end:]
+		r.writeJSONRecord(&r.records, stream, rest[:end])
+		rest = rest[end:]
 	}
 	r.pending[stream] = rest
-	r.spoolJSON(records)
+	r.spoolJSON(r.records.Bytes())
 }
 
 // exit is the container ending, at which Docker spools an unterminated line.
@@ -126,14 +138,22 @@ func (r *rig) exit() {
 			r.spoolJSON(r.jsonRecord(stream, rest))
 		}
 	}
-	r.pending = [2][]byte{}
+	r.pending = [2]string{}
 }
 
-func (r *rig) jsonRecord(stream int, text []byte) []byte {
+func (r *rig) jsonRecord(stream int, text string) []byte {
+	var record bytes.Buffer
+	r.writeJSONRecord(&record, stream, text)
+	return record.Bytes()
+}
+
+func (r *rig) writeJSONRecord(out *bytes.Buffer, stream int, text string) {
 	r.clock = r.clock.Add(time.Microsecond)
-	quoted, err := json.Marshal(string(text))
-	require.NoError(r.t, err)
-	return fmt.Appendf(nil, `{"log":%s,"stream":%q,"time":%q}`+"\n", quoted, streamNames[stream], r.clock.Format(time.RFC3339Nano))
+	require.NoError(r.t, json.NewEncoder(out).Encode(struct {
+		Log    string `json:"log"`
+		Stream string `json:"stream"`
+		Time   string `json:"time"`
+	}{text, streamNames[stream], r.clock.Format(time.RFC3339Nano)}))
 }
 
 func (r *rig) spoolJSON(records []byte) {
@@ -173,19 +193,22 @@ func (r *rig) renameLogBack() {
 // logged reads all the log files as kubelet would, and returns each stream's text.
 func (r *rig) logged() [2]string {
 	var streams [2]strings.Builder
+	for stream := range streams {
+		streams[stream].Grow(r.sent[stream].Len())
+	}
 	for _, name := range append(r.rotatedLogs[:len(r.rotatedLogs):len(r.rotatedLogs)], r.log) {
 		text, err := os.ReadFile(name)
 		require.NoError(r.t, err)
-		for line := range strings.Lines(string(text[:bytes.LastIndexByte(text, '\n')+1])) {
-			fields := strings.SplitN(line, " ", 4)
-			_, err := time.Parse(time.RFC3339Nano, fields[0])
+		for line := range bytes.Lines(text[:bytes.LastIndexByte(text, '\n')+1]) {
+			fields := bytes.SplitN(line, []byte(" "), 4)
+			_, err := time.Parse(time.RFC3339Nano, string(fields[0]))
 			if err != nil || len(fields) != 4 || len(fields[3]) > maxPiece+1 {
 				r.t.Fatalf("bad record %.100q", line)
 			}
-			if fields[2] == "P" {
-				fields[3] = strings.TrimSuffix(fields[3], "\n")
+			if string(fields[2]) == "P" {
+				fields[3] = bytes.TrimSuffix(fields[3], []byte("\n"))
 			}
-			streams[map[string]int{"stdout": stdout, "stderr": stderr}[fields[1]]].WriteString(fields[3])
+			streams[slices.Index([]string{"stdout", "stderr"}, string(fields[1]))].Write(fields[3])
 		}
 	}
 	return [2]string{streams[stdout].String(), streams[stderr].String()}
@@ -202,12 +225,15 @@ func (r *rig) awaitLogged(stream int, want string) {
 func (r *rig) requireExact() {
 	r.t.Helper()
 	for stream, got := range r.logged() {
-		want := r.sent[stream].String()
+		want := r.sent[stream].Bytes()
+		if got == string(want) {
+			continue
+		}
 		same := 0
 		for same < min(len(want), len(got)) && want[same] == got[same] {
 			same++
 		}
-		require.True(r.t, got == want, "%s differs at byte %d: want %.60q, got %.60q", streamNames[stream], same, want[same:], got[same:])
+		r.t.Fatalf("%s differs at byte %d: want %.60q, got %.60q", streamNames[stream], same, want[same:], got[same:])
 	}
 	require.Zero(r.t, r.lost.Load())
 }
@@ -215,7 +241,7 @@ func (r *rig) requireExact() {
 func numbered(from, to int) string {
 	var text strings.Builder
 	for n := from; n < to; n++ {
-		fmt.Fprintf(&text, "line %d\n", n)
+		text.WriteString("line " + strconv.Itoa(n) + "\n")
 	}
 	return text.String()
 }

@@ -7,7 +7,7 @@ type spool interface {
 	// resume corrects a position from an earlier run by what is still there. If the cursor was lost,
 	// at is zero and lastLine is the end of the log. It returns how many bytes are known to be gone.
 	resume(at *position, lastLine []byte) (lost int64, err error)
-	// read turns some of what follows at into records in b, and moves at past it. With final set, no
+	// read converts some of what follows at into records in b, and moves at past it. With final set, no
 	// more will be spooled. It reports whether another call may find more.
 	read(at *position, b *batch, final bool) (more bool, err error)
 	// trim frees the disk that the spool uses before at.
@@ -19,7 +19,7 @@ func (s Source) open(order *order) spool {
 	if s.JSONFile != "" {
 		return &jsonSpool{path: s.JSONFile}
 	}
-	return &plainSpool{streams: s.plainFiles(), queue: order.newQueue(), maxLead: maxLead}
+	return &plainSpool{streams: s.plainFiles(), queue: order.newQueue(), maxBacklog: maxBacklog}
 }
 
 func (s Source) plainFiles() plainFiles { return plainFiles{{path: s.Stdout}, {path: s.Stderr}} }

@@ -14,8 +14,8 @@ type jsonSpool struct {
 	path string
 	// file is the one being read. It stays readable if Docker rotates it away.
 	file *os.File
-	// sealed is set once Docker is known to write to another file.
-	sealed bool
+	// rotatedAway is set once Docker is known to write to another file.
+	rotatedAway bool
 }
 
 func (s *jsonSpool) resume(at *position, lastLine []byte) (int64, error) {
@@ -47,12 +47,13 @@ func (s *jsonSpool) read(at *position, b *batch, _ bool) (bool, error) {
 		return s.next(at, b)
 	}
 	var own, named unix.Stat_t
-	// The name comes first: what the file holds after it has lost its name is all it ever will.
+	// Check the name before the size. If the file has been rotated away by then, the size is final. In the
+	// other order, lines written between the two calls would be lost when we move on to the next file.
 	nameErr := unix.Stat(s.path, &named)
 	if err := unix.Fstat(int(s.file.Fd()), &own); err != nil {
 		return false, err
 	}
-	s.sealed = s.sealed || errors.Is(nameErr, unix.ENOENT) || (nameErr == nil && named.Ino != own.Ino)
+	s.rotatedAway = s.rotatedAway || errors.Is(nameErr, unix.ENOENT) || (nameErr == nil && named.Ino != own.Ino)
 	if own.Size < at.Offset {
 		// Operators empty these files to free space, and Docker appends from the new end.
 		at.Offset, at.Skip = 0, 0
@@ -63,7 +64,7 @@ func (s *jsonSpool) read(at *position, b *batch, _ bool) (bool, error) {
 	}
 	atEnd := at.Offset+int64(n) == own.Size
 	used := b.transcodeJSON(b.in[:n], &at.Skip)
-	if used == 0 && s.sealed && atEnd {
+	if used == 0 && s.rotatedAway && atEnd {
 		moved, err := s.next(at, b)
 		if moved {
 			b.lost += int64(n)
@@ -71,7 +72,7 @@ func (s *jsonSpool) read(at *position, b *batch, _ bool) (bool, error) {
 		return moved, err
 	}
 	at.Offset += int64(used)
-	return s.sealed || !atEnd, nil
+	return s.rotatedAway || !atEnd, nil
 }
 
 // transcodeJSON appends the records of in's whole lines, less the first skip, and returns how much it used.
@@ -115,7 +116,7 @@ func (s *jsonSpool) next(at *position, b *batch) (bool, error) {
 		b.lost += files.lostSince(s.file)
 	}
 	s.close()
-	s.file, s.sealed = files[i].file, false
+	s.file, s.rotatedAway = files[i].file, false
 	at.File, at.Offset = files[i].id, 0
 	return true, nil
 }

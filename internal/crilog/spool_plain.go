@@ -17,17 +17,17 @@ import (
 // a trimmed file always begins with a hole.
 const trimSize = 128 << 10
 
-// maxLead is how far a stream may outrun its log while we follow it. Nothing slows a container that
-// writes to a file, and kubelet does not count this one, so a flood would otherwise fill the node's disk.
-const maxLead = 512 << 20
+// maxBacklog is how much unread output a stream may build up while we follow it. Nothing slows a container
+// that writes to a file, and kubelet does not count this one, so a flood would otherwise fill the node's disk.
+const maxBacklog = 512 << 20
 
 // plainSpool is a file of raw output for each stream.
 type plainSpool struct {
-	streams plainFiles
-	maxLead int64
-	queue   *turnQueue
-	// turns are those taken from the queue. The last read copied the first few, and ended at copiedTo.
-	turns    []turn
+	streams    plainFiles
+	maxBacklog int64
+	queue      *segmentQueue
+	// segments are those taken from the queue. The last read copied the first few, and ended at copiedTo.
+	segments []segment
 	copied   int
 	copiedTo [2]int64
 }
@@ -39,8 +39,8 @@ type plainStream struct {
 	path    string
 	file    *os.File
 	trimmed int64
-	// inherited is what is left of the backlog from our downtime, which is no lead.
-	inherited int64
+	// downtimeBacklog is what is still unread of the output from while we were down. It does not count towards maxBacklog.
+	downtimeBacklog int64
 }
 
 // stat opens the file if need be. One that does not exist yet is empty.
@@ -100,7 +100,7 @@ func (s *plainSpool) resume(at *position, _ []byte) (int64, error) {
 				return 0, err
 			}
 		}
-		stream.inherited = stat.Size - at.Streams[i]
+		stream.downtimeBacklog = stat.Size - at.Streams[i]
 	}
 	return 0, nil
 }
@@ -125,14 +125,15 @@ func (s *plainStream) skipHole(from, size int64) (int64, error) {
 }
 
 func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err error) {
-	// If the last batch did not all reach the log, at has been moved back, and its turns are needed again.
+	// If the last batch did not all reach the log, at has been moved back, and its segments are needed again.
 	if at.Streams == s.copiedTo {
-		s.turns = s.turns[s.copied:]
+		s.segments = s.segments[s.copied:]
 	}
 	s.copied = 0
-	fresh := len(s.turns) == 0
+	// With segments left from an earlier read, the queue is not asked, so there may be more after them.
+	fresh := len(s.segments) == 0
 	if fresh {
-		if s.turns, err = s.queue.take(&s.streams, at.Streams); err != nil {
+		if s.segments, err = s.queue.take(&s.streams, at.Streams); err != nil {
 			return false, err
 		}
 	}
@@ -144,37 +145,38 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 		if stats[i].Size < at.Streams[i] {
 			// Someone emptied the file, and the writer appends from its new end.
 			at.Streams[i], s.streams[i].trimmed = 0, 0
-			s.turns = append(s.turns, turn{stream: i, end: stats[i].Size})
+			s.segments = append(s.segments, segment{stream: i, end: stats[i].Size})
 		}
 	}
 	if !final {
-		// The batch then holds no record, so that the cursor is saved before the next.
-		if err := s.shed(at, b, stats); err != nil || b.lost > 0 {
+		// After a drop, return with no records, so that the cursor is saved first. A restart finds its place by
+		// counting the records logged since the cursor, which would be wrong across the gap.
+		if err := s.dropExcess(at, b, stats); err != nil || b.lost > 0 {
 			return true, err
 		}
 	}
 	b.scratch = time.Now().UTC().AppendFormat(b.scratch[:0], timeLayout)
-	copied, err := s.copyTurns(s.turns, at, b, false)
-	more = copied < len(s.turns) || !fresh
+	copied, err := s.copySegments(s.segments, at, b, false)
+	more = copied < len(s.segments) || !fresh
 	if final && !more && err == nil {
 		var ended int
-		ended, err = s.copyTurns(byLastWrite(stats), at, b, true)
+		ended, err = s.copySegments(byLastWrite(stats), at, b, true)
 		more = ended < len(stats)
 	}
 	if err != nil {
 		return false, err
 	}
 	for i := range s.streams {
-		s.streams[i].inherited = max(min(s.streams[i].inherited, stats[i].Size-at.Streams[i]), 0)
+		s.streams[i].downtimeBacklog = max(min(s.streams[i].downtimeBacklog, stats[i].Size-at.Streams[i]), 0)
 	}
 	s.copied, s.copiedTo = copied, at.Streams
 	return more, nil
 }
 
-// copyTurns appends records, with the timestamp in b.scratch, and returns how many turns it got
-// through. A line belongs to the turn in which it ends. With last set, so does an unterminated one.
-func (s *plainSpool) copyTurns(turns []turn, at *position, b *batch, last bool) (int, error) {
-	for i, t := range turns {
+// copySegments appends records, with the timestamp in b.scratch, and returns how many segments it got
+// through. A line belongs to the segment in which it ends. With last set, so does an unterminated one.
+func (s *plainSpool) copySegments(segments []segment, at *position, b *batch, last bool) (int, error) {
+	for i, t := range segments {
 		from := at.Streams[t.stream]
 		raw, err := s.streams[t.stream].read(b.in, from, t.end)
 		if err != nil {
@@ -187,17 +189,17 @@ func (s *plainSpool) copyTurns(turns []turn, at *position, b *batch, last bool) 
 			return i, nil
 		}
 	}
-	return len(turns), nil
+	return len(segments), nil
 }
 
-// shed passes over the oldest lines of a stream that is too far ahead, and counts them as lost.
-func (s *plainSpool) shed(at *position, b *batch, stats [2]unix.Stat_t) error {
+// dropExcess skips the oldest lines of a stream whose backlog exceeds maxBacklog, and counts them as lost.
+func (s *plainSpool) dropExcess(at *position, b *batch, stats [2]unix.Stat_t) error {
 	for i := range s.streams {
 		stream := &s.streams[i]
-		if stats[i].Size-at.Streams[i] <= stream.inherited+s.maxLead {
+		if stats[i].Size-at.Streams[i] <= stream.downtimeBacklog+s.maxBacklog {
 			continue
 		}
-		to := stats[i].Size - stream.inherited - s.maxLead/2
+		to := stats[i].Size - stream.downtimeBacklog - s.maxBacklog/2
 		n, err := stream.file.ReadAt(b.in[:maxPiece], to)
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err

@@ -13,11 +13,11 @@ import (
 // maxTapLag is how much of the spool a slow tap may keep from being trimmed.
 const maxTapLag = 256 << 20
 
-// tap reads a plain spool by itself, so that it cannot hold up the log.
+// tap copies a plain spool to an attached client. It has its own descriptors and offsets, so a slow client cannot hold up the log.
 type tap struct {
 	writers [2]io.Writer
 	files   plainFiles
-	queue   *turnQueue
+	queue   *segmentQueue
 	offsets [2]atomic.Int64
 	overrun atomic.Bool
 	woken   chan struct{}
@@ -39,7 +39,8 @@ func (f *Follower) Tap(ctx context.Context, stdout, stderr io.Writer) <-chan err
 		result <- errclass.Unsupported.Errorf("a json-file spool does not hold raw output")
 		return result
 	}
-	// Earlier writes must not be counted among those that share the tap's first lines.
+	// Take in the pending events before the tap's queue exists. Otherwise writes from before the attach
+	// would be counted when its first lines are divided among segments, and those would come out in the wrong order.
 	f.order.catchUp()
 	t := &tap{
 		files:   f.source.plainFiles(),
@@ -68,15 +69,15 @@ func (t *tap) run(ctx context.Context, set *tapSet) error {
 	buffer := make([]byte, 32<<10)
 	for ctx.Err() == nil {
 		ended, result := set.state()
-		turns, err := t.queue.take(&t.files, [2]int64{t.offsets[stdout].Load(), t.offsets[stderr].Load()})
+		segments, err := t.queue.take(&t.files, [2]int64{t.offsets[stdout].Load(), t.offsets[stderr].Load()})
 		if err != nil {
 			return err
 		}
 		if result != nil {
 			return result
 		}
-		for _, turn := range turns {
-			if err := t.copy(ctx, turn, buffer); err != nil {
+		for _, segment := range segments {
+			if err := t.copy(ctx, segment, buffer); err != nil {
 				return err
 			}
 		}
@@ -91,15 +92,15 @@ func (t *tap) run(ctx context.Context, set *tapSet) error {
 	return ctx.Err()
 }
 
-func (t *tap) copy(ctx context.Context, turn turn, buffer []byte) error {
-	writer, offset := t.writers[turn.stream], &t.offsets[turn.stream]
+func (t *tap) copy(ctx context.Context, segment segment, buffer []byte) error {
+	writer, offset := t.writers[segment.stream], &t.offsets[segment.stream]
 	if writer == nil {
-		offset.Store(turn.end)
+		offset.Store(segment.end)
 		return nil
 	}
 	for ctx.Err() == nil {
-		raw, err := t.files[turn.stream].read(buffer, offset.Load(), turn.end)
-		// This follows the read, which a trim may have turned into zeros.
+		raw, err := t.files[segment.stream].read(buffer, offset.Load(), segment.end)
+		// Check after the read. Once a tap is overrun, the spool is trimmed past it and the read may have returned zeros.
 		if t.overrun.Load() {
 			return errclass.Exhausted.Errorf("the attached client fell more than %d MiB behind the container's output", maxTapLag>>20)
 		}
@@ -159,8 +160,8 @@ func (s *tapSet) state() (ended bool, result error) {
 	return s.ended, s.result
 }
 
-// keep lowers a position to what every tap has read, and gives up on a tap that is too far behind.
-func (s *tapSet) keep(at position) position {
+// trimLimit lowers a position to what every tap has read, and gives up on a tap that is too far behind.
+func (s *tapSet) trimLimit(at position) position {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	kept := at

@@ -65,7 +65,7 @@ func TestTapTooFarBehindIsGivenUp(t *testing.T) {
 	f := r.follow()
 	result := f.Tap(t.Context(), io.Discard, nil)
 	far := position{Streams: [2]int64{maxTapLag + 1}}
-	assert.Equal(t, far, f.taps.keep(far))
+	assert.Equal(t, far, f.taps.trimLimit(far))
 	r.print(stdout, "more\n")
 	require.ErrorIs(t, <-result, errclass.Exhausted)
 }

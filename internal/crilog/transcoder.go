@@ -12,10 +12,10 @@ import (
 const (
 	// saveSize is how much of the spool may be read before the cursor is saved and the spool trimmed.
 	saveSize = 4 << 20
-	// Nothing tells us that kubelet has heard the answer to a reopen. Until it has, it may rename the
-	// old file over the new one, and if we are dead then, only the spool has the lines since. So those
-	// are not trimmed, however long it takes, until there are undoSize of them. A flood gets there at
-	// once, and is kept for rotationGrace as well.
+	// Nothing tells us that kubelet has heard the answer to a reopen. If it has not, it renames the old file
+	// over the new one (see cursor.Rotated). If we are down at that moment, the lines since the reopen survive
+	// only in the spool. So they are not trimmed until they exceed undoSize and rotationGrace has passed.
+	// The size covers a slow kubelet, and the time covers a container that prints that much at once.
 	undoSize      = 4 << 20
 	rotationGrace = 2 * time.Second
 )
@@ -30,8 +30,8 @@ type transcoder struct {
 	spool      spool
 	name       logName
 	cursorFile string
-	// keep lowers a position to what other readers of the spool still need.
-	keep func(position) position
+	// trimLimit lowers a position to what other readers of the spool still need.
+	trimLimit func(position) position
 
 	// log is nil where output is discarded.
 	log       *logFile
@@ -89,7 +89,7 @@ func (t *transcoder) resumeLog(saved cursor) (err error) {
 	}
 	if t.log != nil {
 		t.at = from.At
-		if err := t.log.scan(from.LogSize, t.pass); err != nil {
+		if err := t.log.scan(from.LogSize, t.skipLogged); err != nil {
 			return fmt.Errorf("read the end of the log: %w", err)
 		}
 		// If the log was renamed and none has replaced it, stay with it: kubelet is about to either
@@ -103,9 +103,10 @@ func (t *transcoder) resumeLog(saved cursor) (err error) {
 	return err
 }
 
-func (t *transcoder) pass(line []byte) {
+// skipLogged moves the position in the spool past a line that is already in the log.
+func (t *transcoder) skipLogged(line []byte) {
 	if r, ok := parseRecord(line); ok {
-		t.at.pass(r)
+		t.at.skip(r)
 	}
 }
 
@@ -128,7 +129,7 @@ func (t *transcoder) step(final bool) (bool, error) {
 		if err != nil {
 			t.at = before
 			for line := range bytes.Lines(b.out[:written]) {
-				t.pass(line[:len(line)-1])
+				t.skipLogged(line[:len(line)-1])
 			}
 			t.unsaved += written
 			return false, fmt.Errorf("write the log: %w", err)
@@ -174,7 +175,7 @@ func (t *transcoder) reopen() error {
 		return nil
 	}
 	ended, err := t.checkpoint()
-	if err = errors.Join(err, t.log.mend()); err != nil {
+	if err = errors.Join(err, t.log.truncateTorn()); err != nil {
 		return err
 	}
 	log, err := t.name.create()
@@ -230,7 +231,7 @@ func (t *transcoder) save() {
 	}
 	t.saveFailed = err != nil
 	t.unsaved = 0
-	done, inGrace := t.keep(t.at), t.mayBeUndone() && time.Since(t.rotatedAt) < rotationGrace
+	done, inGrace := t.trimLimit(t.at), t.mayBeUndone() && time.Since(t.rotatedAt) < rotationGrace
 	if t.saveFailed || inGrace || done.Streams != t.at.Streams {
 		t.unsaved = 1
 	}

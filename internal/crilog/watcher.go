@@ -16,35 +16,36 @@ import (
 )
 
 const (
-	// restTime follows each round of events, so that a busy container's lines are copied in batches.
+	// batchPause is the pause after each round of events, so that a busy container's lines are copied in batches.
 	// A line after a quiet spell is not delayed.
-	restTime = 20 * time.Millisecond
-	// interactiveRestTime replaces it while someone is attached, and may be typing.
-	interactiveRestTime = 2 * time.Millisecond
+	batchPause = 20 * time.Millisecond
+	// interactiveBatchPause replaces it while someone is attached, and may be typing.
+	interactiveBatchPause = 2 * time.Millisecond
 	// pollTime is for files that cannot be watched: their directory is missing, or watches ran out.
 	pollTime = 250 * time.Millisecond
 )
 
 // watcher wakes followers, all through one inotify queue. It watches directories, because spool
-// files appear late and are rotated. It blocks a thread of its own: in the runtime's poller, each
-// write by a container would cost a wake-up even during a rest.
+// files appear late and are rotated. It blocks a thread of its own. Go's poller
+// would wake up for each write by a container, even during the pause between batches.
 type watcher struct {
 	inotify int
-	// alarm is a second instance, for the few writes that cannot wait for the end of a rest.
-	alarm int
-	// bell is an eventfd that interrupts the wait for events.
-	bell     int
-	attached atomic.Int32
-	done     chan struct{}
+	// switchInotify is a second inotify instance. It reports only a container's switch from one stream to
+	// the other, which must be seen at once, even during a pause.
+	switchInotify int
+	// interruptFD is an eventfd that interrupts the wait for events.
+	interruptFD int
+	attached    atomic.Int32
+	done        chan struct{}
 
 	mu        sync.Mutex
 	watched   map[int32][]*subscription
 	unwatched map[*subscription]struct{}
-	// due are the subscriptions to wake when the rest ends.
+	// due are the subscriptions to wake when the pause ends.
 	due map[*subscription]struct{}
-	// rung is set once the bell has been rung for them.
-	rung bool
-	// reported are the plain spools with writes that are in no turn yet.
+	// interrupted is set once interruptFD has been written for them.
+	interrupted bool
+	// reported are the plain spools with writes that are in no segment yet.
 	reported map[*orderWatch]struct{}
 	events   []byte
 	closed   bool
@@ -65,17 +66,17 @@ func newWatcher() (*watcher, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start inotify (is fs.inotify.max_user_instances reached?): %w", err)
 	}
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	interruptFD, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("create an eventfd: %w", err), unix.Close(inotify))
 	}
-	alarm, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	switchInotify, err := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
 	if err != nil {
-		alarm = -1 // poll passes over it.
+		switchInotify = -1 // poll(2) ignores a negative descriptor.
 		logrus.WithError(err).Warn("The order between stdout and stderr will be less exact (is fs.inotify.max_user_instances reached?)")
 	}
 	w := &watcher{
-		inotify: inotify, alarm: alarm, bell: bell, done: make(chan struct{}), events: make([]byte, 64<<10),
+		inotify: inotify, switchInotify: switchInotify, interruptFD: interruptFD, done: make(chan struct{}), events: make([]byte, 64<<10),
 		watched: map[int32][]*subscription{}, unwatched: map[*subscription]struct{}{},
 		due: map[*subscription]struct{}{}, reported: map[*orderWatch]struct{}{},
 	}
@@ -100,7 +101,7 @@ func (w *watcher) subscribe(source Source, order *order, wake func()) []*subscri
 				logrus.WithError(err).Warnf("%s cannot be watched and will be polled (is fs.inotify.max_user_watches reached?)", s.dir)
 			}
 			w.unwatched[s] = struct{}{}
-			w.ring()
+			w.interrupt()
 		}
 		subscriptions = append(subscriptions, s)
 	}
@@ -130,30 +131,32 @@ func (w *watcher) unsubscribe(s *subscription) {
 	delete(w.due, s)
 	if s.order != nil && !w.closed {
 		delete(w.reported, s.order)
-		s.order.alarms[s.stream].remove()
-		s.order.separators[s.stream].remove()
+		s.order.switchWatches[s.stream].remove()
+		s.order.countWatches[s.stream].remove()
 	}
-	sharers, watched := w.watched[s.watch]
+	subscriptions, watched := w.watched[s.watch]
 	if !watched || w.closed {
 		return
 	}
-	if w.watched[s.watch] = slices.DeleteFunc(sharers, func(other *subscription) bool { return other == s }); len(w.watched[s.watch]) == 0 {
+	if w.watched[s.watch] = slices.DeleteFunc(subscriptions, func(other *subscription) bool { return other == s }); len(w.watched[s.watch]) == 0 {
 		delete(w.watched, s.watch)
 		_, _ = unix.InotifyRmWatch(w.inotify, uint32(s.watch))
 	}
 }
 
-func (w *watcher) ring() { _, _ = unix.Write(w.bell, binary.NativeEndian.AppendUint64(nil, 1)) }
+func (w *watcher) interrupt() {
+	_, _ = unix.Write(w.interruptFD, binary.NativeEndian.AppendUint64(nil, 1))
+}
 
 func (w *watcher) run() {
 	defer close(w.done)
-	var rings [8]byte
-	waits := []unix.PollFd{{Fd: int32(w.bell), Events: unix.POLLIN}, {Fd: int32(w.inotify), Events: unix.POLLIN}}
+	var counter [8]byte
+	waits := []unix.PollFd{{Fd: int32(w.interruptFD), Events: unix.POLLIN}, {Fd: int32(w.inotify), Events: unix.POLLIN}}
 	var polled time.Time
 	for timeout := -1; ; {
 		_, _ = unix.Poll(waits, timeout)
 		if waits[0].Revents != 0 {
-			_, _ = unix.Read(w.bell, rings[:])
+			_, _ = unix.Read(w.interruptFD, counter[:])
 		}
 
 		w.mu.Lock()
@@ -163,12 +166,12 @@ func (w *watcher) run() {
 			s.wake()
 		}
 		clear(w.due)
-		w.rung = false
+		w.interrupted = false
 		if timeout = -1; len(w.unwatched) > 0 {
 			timeout = int(pollTime.Milliseconds())
 			if time.Since(polled) >= pollTime {
 				polled = time.Now()
-				w.poll()
+				w.pollUnwatched()
 			}
 		}
 		closed := w.closed
@@ -178,28 +181,29 @@ func (w *watcher) run() {
 			return
 		}
 		if woke {
-			w.rest()
+			w.pause()
 		}
 	}
 }
 
-// rest wakes no follower for a while. It still notes each change of stream when it happens.
-func (w *watcher) rest() {
-	left := restTime
+// pause wakes no follower for a while. It still records each switch of stream when it happens.
+func (w *watcher) pause() {
+	left := batchPause
 	if w.attached.Load() > 0 {
-		left = interactiveRestTime
+		left = interactiveBatchPause
 	}
-	alarm := []unix.PollFd{{Fd: int32(w.alarm), Events: unix.POLLIN}}
+	waits := []unix.PollFd{{Fd: int32(w.switchInotify), Events: unix.POLLIN}}
 	var discarded [4 << 10]byte
 	for end := time.Now().Add(left); left > 0; left = time.Until(end) {
-		if n, _ := unix.Ppoll(alarm, new(unix.NsecToTimespec(left.Nanoseconds())), nil); n > 0 {
-			_, _ = unix.Read(w.alarm, discarded[:])
+		if n, _ := unix.Ppoll(waits, new(unix.NsecToTimespec(left.Nanoseconds())), nil); n > 0 {
+			_, _ = unix.Read(w.switchInotify, discarded[:])
 			w.catchUp()
 		}
 	}
 }
 
-func (w *watcher) poll() {
+// pollUnwatched tries again to watch each file that has no watch, and wakes its follower in case it has changed.
+func (w *watcher) pollUnwatched() {
 	for s := range w.unwatched {
 		_ = w.watch(s)
 		s.wake()
@@ -246,8 +250,8 @@ func (w *watcher) dispatch(events []byte) {
 
 // overflowed takes any file to have changed, since the kernel has dropped events.
 func (w *watcher) overflowed() {
-	for _, sharers := range w.watched {
-		for _, s := range sharers {
+	for _, subscriptions := range w.watched {
+		for _, s := range subscriptions {
 			w.due[s] = struct{}{}
 		}
 	}
@@ -259,11 +263,11 @@ func (w *watcher) overflowed() {
 func (w *watcher) close() error {
 	w.mu.Lock()
 	w.closed = true
-	w.ring()
+	w.interrupt()
 	w.mu.Unlock()
 	<-w.done
-	if w.alarm >= 0 {
-		_ = unix.Close(w.alarm)
+	if w.switchInotify >= 0 {
+		_ = unix.Close(w.switchInotify)
 	}
-	return errors.Join(unix.Close(w.inotify), unix.Close(w.bell))
+	return errors.Join(unix.Close(w.inotify), unix.Close(w.interruptFD))
 }

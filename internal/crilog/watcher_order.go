@@ -7,45 +7,45 @@ import (
 )
 
 const (
-	// A stream is a flood once it has floodWrites in a row between two looks, until it grows by less
-	// than calmBytes between two. Its writes are not counted, or they would fill inotify's queue.
+	// A stream counts as flooding once it has floodWrites in a row between two snapshots, and until it grows by
+	// less than calmBytes between two. Its writes are not counted meanwhile, or they would fill inotify's queue.
 	floodWrites = 256
 	calmBytes   = 4 << 10
-	// maxLooks bounds the search for a moment at which no stream takes over from another.
-	maxLooks = 4
+	// maxSnapshots bounds the attempts to read the sizes at a moment when no container is switching streams.
+	maxSnapshots = 4
 	// reportLag is how long a write may be in a file's size before the kernel reports it. If it
-	// takes longer, that one write may be put before the other stream's last turn.
+	// takes longer, that one write may be put before the other stream's last segment.
 	reportLag = 50 * time.Microsecond
 )
 
-// orderWatch turns inotify's reports of a plain spool into turns. The watcher's lock guards it.
+// orderWatch converts inotify's reports of a plain spool into segments. The watcher's lock guards it.
 //
-// Reports come in the order of the writes, but hold no size. So the watcher looks at the files'
-// sizes as soon as one stream takes over from the other, even during a rest. If it is late, and a
-// stream has had several turns, the number of writes in each is what there is to go by.
+// Reports come in the order of the writes, but hold no size. So the watcher reads the files'
+// sizes as soon as one stream takes over from the other, even during a pause. If it is late, and a
+// stream has had several segments, their ends are estimated from the number of writes in each.
 type orderWatch struct {
 	order *order
 	paths [2]string
-	// alarms interrupt a rest. Only the stream that wrote last has its alarm off, so a container
-	// that keeps to one stream costs no further wake-up.
-	alarms [2]fileWatch
-	// separators keep writes countable. The kernel merges a report into an equal one just before it
+	// switchWatches interrupt the watcher's pause. The one on the stream that wrote last is off, so a
+	// container that keeps to one stream costs no further wake-up.
+	switchWatches [2]fileWatch
+	// countWatches keep writes countable. The kernel merges a report into an equal one just before it
 	// (inotify_merge in fs/notify/inotify/inotify_fsnotify.c). With a watch on the file as well as
 	// on its directory, each write makes two different reports, and none are merged.
-	separators [2]fileWatch
+	countWatches [2]fileWatch
 
-	// runs are the reported writes that are in no turn yet.
+	// runs are the reported writes that are in no segment yet.
 	runs []run
 	// overflowed says that the kernel dropped reports after these.
 	overflowed bool
-	seen       look
+	seen       snapshot
 }
 
 // run is a number of writes in a row to one stream.
 type run struct{ stream, writes int }
 
-// look is the files' state, and how much had been reported just before.
-type look struct {
+// snapshot is the files' state, and how much had been reported just before.
+type snapshot struct {
 	stats            [2]unix.Stat_t
 	runs, lastWrites int
 }
@@ -80,9 +80,9 @@ func (f *fileWatch) remove() {
 func (w *watcher) watchOrder(order *order, paths [2]string) *orderWatch {
 	o := &orderWatch{order: order, paths: paths}
 	for stream, path := range paths {
-		o.alarms[stream].inotify, o.separators[stream].inotify = w.alarm, w.inotify
-		o.alarms[stream].set(path, true)
-		o.separators[stream].set(path, true)
+		o.switchWatches[stream].inotify, o.countWatches[stream].inotify = w.switchInotify, w.inotify
+		o.switchWatches[stream].set(path, true)
+		o.countWatches[stream].set(path, true)
 	}
 	order.add(byLastWrite(o.stat())...)
 	return o
@@ -104,16 +104,16 @@ func (o *orderWatch) written(stream int) {
 	}
 }
 
-// look sets the alarms before it reads the sizes, so that no change of stream falls between the two.
-func (o *orderWatch) look() {
+// takeSnapshot sets the switchWatches before it reads the sizes, so that no change of stream falls between the two.
+func (o *orderWatch) takeSnapshot() {
 	last := o.runs[len(o.runs)-1]
 	for stream, path := range o.paths {
-		o.alarms[stream].set(path, stream != last.stream)
+		o.switchWatches[stream].set(path, stream != last.stream)
 	}
-	o.seen = look{stats: o.stat(), runs: len(o.runs), lastWrites: last.writes}
+	o.seen = snapshot{stats: o.stat(), runs: len(o.runs), lastWrites: last.writes}
 }
 
-// record makes turns of the runs that came before the last look, and keeps the rest for the next.
+// record makes segments of the runs that came before the last snapshot, and keeps the rest for the next.
 func (o *orderWatch) record() {
 	seen := o.seen
 	if seen.runs == 0 {
@@ -123,54 +123,55 @@ func (o *orderWatch) record() {
 	later := run{stream: last.stream, writes: last.writes - seen.lastWrites}
 	last.writes = seen.lastWrites
 	o.countUnlessFlood(o.runs[:seen.runs])
-	o.order.add(o.turns(o.runs[:seen.runs])...)
+	o.order.add(o.segments(o.runs[:seen.runs])...)
 
 	var rest []run
 	if later.writes > 0 {
 		rest = append(rest, later)
 	}
-	o.runs, o.seen, o.overflowed = append(rest, o.runs[seen.runs:]...), look{}, false
+	o.runs, o.seen, o.overflowed = append(rest, o.runs[seen.runs:]...), snapshot{}, false
 }
 
-func (o *orderWatch) turns(runs []run) []turn {
-	turns := make([]turn, 0, len(runs))
+func (o *orderWatch) segments(runs []run) []segment {
+	segments := make([]segment, 0, len(runs))
 	for i, r := range runs {
-		t := turn{stream: r.stream, end: o.seen.stats[r.stream].Size}
+		t := segment{stream: r.stream, end: o.seen.stats[r.stream].Size}
 		// Runs alternate, so the same stream's are two apart.
 		if o.overflowed || i >= 2 || i+2 < len(runs) {
 			t.writes, t.uncounted = r.writes, o.overflowed
 		}
-		turns = append(turns, t)
+		segments = append(segments, t)
 	}
 	if o.overflowed {
 		for _, t := range byLastWrite(o.seen.stats) {
 			t.writes, t.uncounted = 1, true
-			turns = append(turns, t)
+			segments = append(segments, t)
 		}
 	}
-	return turns
+	return segments
 }
 
+// countUnlessFlood switches the counting of writes off for a flooding stream, and on for any other.
 func (o *orderWatch) countUnlessFlood(runs []run) {
 	ends, last := o.order.ends(), runs[len(runs)-1]
 	for stream, path := range o.paths {
-		separator := &o.separators[stream]
+		countWatch := &o.countWatches[stream]
 		calm := o.seen.stats[stream].Size-ends[stream] < calmBytes
-		flood := stream == last.stream && (last.writes >= floodWrites || (!separator.on && !calm))
-		separator.set(path, !flood)
+		flood := stream == last.stream && (last.writes >= floodWrites || (!countWatch.on && !calm))
+		countWatch.set(path, !flood)
 	}
 }
 
-// observe reads the kernel's reports, and records the turns that they show.
+// observe reads the kernel's reports, and records the segments that they show.
 func (w *watcher) observe() {
 	w.readEvents()
 	// A size may include writes that came after the reports were read. That is harmless only if they
 	// went to the stream that wrote last, so read again to find out.
-	for looks, settled := 0, len(w.reported) == 0; !settled && looks < maxLooks; looks++ {
+	for attempt, settled := 0, len(w.reported) == 0; !settled && attempt < maxSnapshots; attempt++ {
 		mixed := false
 		for o := range w.reported {
 			if o.seen.runs != len(o.runs) {
-				o.look()
+				o.takeSnapshot()
 				mixed = mixed || len(o.runs) > 1
 			}
 		}
@@ -191,7 +192,7 @@ func (w *watcher) observe() {
 	}
 }
 
-// catchUp is observe for those who cannot wait for the watcher's next round.
+// catchUp runs observe for a reader that cannot wait for the watcher's next round.
 func (w *watcher) catchUp() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -199,8 +200,8 @@ func (w *watcher) catchUp() {
 		return
 	}
 	// The watcher will not find these reports in the queue, and must still wake their followers.
-	if w.observe(); len(w.due) > 0 && !w.rung {
-		w.rung = true
-		w.ring()
+	if w.observe(); len(w.due) > 0 && !w.interrupted {
+		w.interrupted = true
+		w.interrupt()
 	}
 }
