@@ -6,8 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -126,17 +126,37 @@ func TestTreeChangesDuringTheWalk(t *testing.T) {
 	})
 }
 
+// rerunInOwnNamespaces runs the test again in a child, in whose user and mount namespaces it may mount without root.
+// It returns false in that child.
+func rerunInOwnNamespaces(t *testing.T) bool {
+	const marker = "CRISERVER_DISKUSAGE_TEST_ISOLATED"
+	if os.Getenv(marker) != "" {
+		return false
+	}
+	child := exec.CommandContext(t.Context(), "/proc/self/exe", "-test.v", "-test.run=^"+t.Name()+"$")
+	child.Env = append(os.Environ(), marker+"=1")
+	child.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
+	if os.Geteuid() != 0 {
+		child.SysProcAttr.Cloneflags = unix.CLONE_NEWUSER
+		child.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		child.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	out, err := child.CombinedOutput()
+	require.NoError(t, err, "this test needs root or unprivileged user namespaces\n%s", out)
+	require.Contains(t, string(out), "--- PASS: "+t.Name())
+	return true
+}
+
 func TestMountsAreNotEntered(t *testing.T) {
+	if rerunInOwnNamespaces(t) {
+		return
+	}
 	root, outside := t.TempDir(), t.TempDir()
 	write(t, outside+"/big", 4<<20)
 	write(t, root+"/file", 0)
 	require.NoError(t, os.Mkdir(root+"/bind", 0o700))
 	require.NoError(t, os.Mkdir(root+"/tmpfs", 0o700))
 
-	// The thread is never unlocked, so it ends with the test, and its mounts with it.
-	runtime.LockOSThread()
-	require.NoError(t, unix.Unshare(unix.CLONE_NEWNS), "this test needs root")
-	require.NoError(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
 	mount := func(source, target, kind string, flags uintptr) {
 		require.NoError(t, unix.Mount(source, target, kind, flags, ""))
 		t.Cleanup(func() { require.NoError(t, unix.Unmount(target, unix.MNT_DETACH)) })
