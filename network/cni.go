@@ -1,4 +1,8 @@
 // Package network gives a pod its namespaces, its CNI attachment and its hosts and resolv.conf files.
+//
+// A namespace is pinned by a bind mount, which keeps it alive with no process in it. A pod is attached in
+// steps: Plan freezes the CNI configuration into an Attachment, the caller saves that, and Add runs the
+// plugins. Del then undoes the ADD from the saved copy, even if the node's configuration has changed.
 package network
 
 import (
@@ -49,13 +53,13 @@ type CNI struct {
 	plugins *libcni.CNIConfig
 	// uncached runs single plugins of a chain, where libcni would drop the whole chain's cache entry.
 	uncached  *libcni.CNIConfig
-	gate      gate
+	gcLock    gcLock
 	histories histories
 
-	reloading sync.Mutex
-	current   atomic.Pointer[loaded]
-	verdict   atomic.Pointer[verdict]
-	changed   chan struct{}
+	reloading  sync.Mutex
+	current    atomic.Pointer[loaded]
+	lastStatus atomic.Pointer[statusResult]
+	changed    chan struct{}
 }
 
 // loaded is one reading of the configuration. It has a list or an error.
@@ -65,8 +69,8 @@ type loaded struct {
 	err  error
 }
 
-// verdict is what the plugins of one configuration answered to STATUS.
-type verdict struct {
+// statusResult is what the plugins of one configuration answered to STATUS.
+type statusResult struct {
 	of  *loaded
 	err error
 }
@@ -100,13 +104,13 @@ func (c *CNI) Run(ctx context.Context) {
 	var logged string
 	for {
 		current := c.reload()
-		news, level := "the pod network is ready, from "+current.file, logrus.InfoLevel
+		message, level := "the pod network is ready, from "+current.file, logrus.InfoLevel
 		if err := c.Ready(); err != nil {
-			news, level = "the pod network is not ready: "+err.Error(), logrus.WarnLevel
+			message, level = "the pod network is not ready: "+err.Error(), logrus.WarnLevel
 		}
-		if news != logged {
-			logrus.StandardLogger().Log(level, news)
-			logged = news
+		if message != logged {
+			logrus.StandardLogger().Log(level, message)
+			logged = message
 		}
 		select {
 		case <-ctx.Done():
@@ -122,7 +126,7 @@ func (c *CNI) Ready() error {
 	if current.err != nil || !hasStatusAndGC(current.list) {
 		return current.err
 	}
-	if last := c.verdict.Load(); last != nil && last.of == current {
+	if last := c.lastStatus.Load(); last != nil && last.of == current {
 		return last.err
 	}
 	return fmt.Errorf("the CNI plugins of %s have not answered STATUS yet", current.file)
@@ -145,7 +149,7 @@ func (c *CNI) load() *loaded {
 	return &loaded{file: file, list: list}
 }
 
-// reload keeps the earlier reading, and so its verdict, while the configuration is the same.
+// reload keeps the earlier reading, and so its STATUS result, while the configuration is the same.
 func (c *CNI) reload() *loaded {
 	c.reloading.Lock()
 	defer c.reloading.Unlock()
@@ -161,7 +165,7 @@ func (c *CNI) reload() *loaded {
 	return next
 }
 
-// pollStatus leaves the last verdict standing while the plugins are slow to give the next.
+// pollStatus asks the plugins of the current configuration for STATUS. While they are slow, the last result stands.
 func (c *CNI) pollStatus(ctx context.Context) {
 	for ctx.Err() == nil {
 		current := c.current.Load()
@@ -188,7 +192,7 @@ func (c *CNI) pollStatusOf(ctx context.Context, current *loaded) {
 		if ctx.Err() != nil {
 			return
 		}
-		c.verdict.Store(&verdict{of: current, err: err})
+		c.lastStatus.Store(&statusResult{of: current, err: err})
 		pause := statusInterval
 		if err != nil {
 			pause = failedStatusInterval

@@ -17,7 +17,8 @@ func (c *CNI) Add(ctx context.Context, attachment *Attachment) (ips []string, er
 	if err != nil {
 		return nil, err
 	}
-	defer c.gate.enter()()
+	c.gcLock.lockShared()
+	defer c.gcLock.unlockShared()
 	c.histories.forget(attachment.PodID)
 	runner := &countingRunner{}
 	err = c.invoke(ctx, "add", func(ctx context.Context) error {

@@ -16,7 +16,7 @@ import (
 // Del undoes an Add, whole or partial, even if the namespace is gone. It can be repeated.
 //
 // Each plugin gets the configuration of its ADD first. Where that can never work, Del turns to the
-// present configuration, or passes over a plugin that was uninstalled. An error means: try again.
+// present configuration, or skips a plugin that was uninstalled. An error means: try again.
 func (c *CNI) Del(ctx context.Context, attachment *Attachment) error {
 	list, call, err := attachment.decode()
 	if err != nil {
@@ -29,7 +29,7 @@ func (c *CNI) Del(ctx context.Context, attachment *Attachment) error {
 // DelCached detaches a pod whose Attachment was lost, by libcni's cache or else the present configuration.
 func (c *CNI) DelCached(ctx context.Context, podID string) error {
 	if podID == "" {
-		// libcni would take this for every pod.
+		// For an empty ID, GetCachedAttachments returns the attachments of every pod.
 		return errors.New("detach from CNI: the pod has no ID")
 	}
 	cached, err := c.plugins.GetCachedAttachments(podID)
@@ -75,11 +75,12 @@ func cachedCall(entry *libcni.NetworkAttachment) *libcni.RuntimeConf {
 }
 
 func (c *CNI) del(ctx context.Context, list *libcni.NetworkConfigList, call *libcni.RuntimeConf) error {
-	// Plugins accept no namespace, but many fail on the plain file that a lost pin leaves.
+	// Plugins accept an empty CNI_NETNS, but many fail on the plain file that stays when a pin's mount is gone.
 	if !isNamespace(call.NetNS) {
 		call.NetNS = ""
 	}
-	defer c.gate.enter()()
+	c.gcLock.lockShared()
+	defer c.gcLock.unlockShared()
 	start := time.Now()
 	d := &detachment{cni: c, saved: list, call: call, history: c.histories.get(call.ContainerID)}
 	err := d.run(ctx)
@@ -93,7 +94,7 @@ func (c *CNI) del(ctx context.Context, list *libcni.NetworkConfigList, call *lib
 }
 
 // detachment is one attempt at a pod's DEL. It walks the chain itself, because libcni stops at the
-// first plugin that fails, and the address is usually held by the last one that it would ask.
+// first plugin that fails (DelNetworkList in libcni/api.go), and the address is usually held by the last one that it would ask.
 type detachment struct {
 	cni     *CNI
 	saved   *libcni.NetworkConfigList
@@ -127,7 +128,7 @@ func (d *detachment) run(ctx context.Context) error {
 
 // send gives one plugin its DEL. A plugin that does not speak cniVersion is offered the others, newest first.
 func (d *detachment) send(ctx context.Context, network, cniVersion string, plugin *libcni.PluginConfig) error {
-	// Each plugin has its own limit, so that a hung one that is passed over leaves time for the rest.
+	// Each plugin has its own limit, so that a hung one that is skipped leaves time for the rest.
 	ctx, cancel := withLimit(ctx, d.cni.options.Timeout)
 	defer cancel()
 	err := d.sendAs(ctx, network, cniVersion, plugin)

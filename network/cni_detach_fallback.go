@@ -21,34 +21,34 @@ import (
 // operator has done since the ADD: a plugin that is still configured as it was may yet work.
 func (d *detachment) fallBack(ctx context.Context, index int, failure error) error {
 	plugin := d.saved.Plugins[index]
-	if d.madeNothing(ctx, index, failure) {
+	if d.createdNothing(ctx, index, failure) {
 		d.log(failure).Info("Passing over a CNI plugin that made nothing for the pod")
 		return nil
 	}
-	// Not reload, which also fails on a missing binary.
+	// Use readConfig, because reload also fails on a missing binary, and that is one of the cases handled below.
 	_, present, err := readConfig(d.cni.options.ConfDir)
 	if err != nil {
 		// Some networks take their file away while their agent restarts, so that alone proves nothing.
 		if !d.uninstalled(plugin, failure) {
 			return failure
 		}
-		return d.passOver(ctx, index, nil, failure)
+		return d.skipPlugin(ctx, index, nil, failure)
 	}
 	successor := successorOf(plugin, present)
 	switch {
-	case successor != nil && !d.mayCure(plugin, successor, present.Name):
+	case successor != nil && !d.changeMayFix(plugin, successor, present.Name):
 		switch {
 		case d.uninstalled(plugin, failure):
 			return fmt.Errorf("%w; if it is gone for good, take it out of the CNI configuration", failure)
-		case d.result != nil || d.stillPatient():
+		case d.result != nil || d.withinGrace():
 			return failure
 		}
 		// The ADD failed too. The plugin may object to the pod itself, which no change to the node will cure.
-		return d.passOver(ctx, index, present, failure)
+		return d.skipPlugin(ctx, index, present, failure)
 	case d.asksToWait(failure):
 		return failure
 	case successor == nil:
-		return d.passOver(ctx, index, present, failure)
+		return d.skipPlugin(ctx, index, present, failure)
 	}
 	// Leases and firewall rules are filed under the network's name, so that stays the saved one.
 	if err := d.send(ctx, d.saved.Name, present.CNIVersion, successor); err != nil {
@@ -62,9 +62,9 @@ func (d *detachment) fallBack(ctx context.Context, index int, failure error) err
 	return nil
 }
 
-// madeNothing reports whether the pod's failed ADD never reached this plugin, or was turned down by it
+// createdNothing reports whether the pod's failed ADD never reached this plugin, or was turned down by it
 // outright. A first plugin that answers ADD and DEL with the same error cannot read its configuration.
-func (d *detachment) madeNothing(ctx context.Context, index int, failure error) bool {
+func (d *detachment) createdNothing(ctx context.Context, index int, failure error) bool {
 	add := d.history.failedAdd
 	switch {
 	case add == nil:
@@ -82,9 +82,9 @@ func (d *detachment) madeNothing(ctx context.Context, index int, failure error) 
 	return err == nil || add.endedWith(err)
 }
 
-// passOver gives up on a plugin, and frees its address by other means.
+// skipPlugin gives up on a plugin, and frees its address by other means.
 // present is nil if the node has no readable configuration.
-func (d *detachment) passOver(ctx context.Context, index int, present *libcni.NetworkConfigList, failure error) error {
+func (d *detachment) skipPlugin(ctx context.Context, index int, present *libcni.NetworkConfigList, failure error) error {
 	plugin := d.saved.Plugins[index]
 	released, err := d.releaseAddress(ctx, plugin)
 	switch {
@@ -119,7 +119,7 @@ func (d *detachment) releaseAddress(ctx context.Context, plugin *libcni.PluginCo
 	err = d.send(ctx, d.saved.Name, d.saved.CNIVersion, ipam)
 	// host-local needs only the disk, so it should be able to undo what it has done. Others may need a daemon that is gone.
 	mayRecover := hasCode(err, types.ErrTryAgainLater) || (ipam.Network.Type == "host-local" && d.result != nil)
-	if err == nil || ctx.Err() != nil || (mayRecover && d.stillPatient()) {
+	if err == nil || ctx.Err() != nil || (mayRecover && d.withinGrace()) {
 		return err == nil, err
 	}
 	d.log(err).Warn("The IPAM plugin fails DEL with the pod's saved configuration")
@@ -150,19 +150,20 @@ func (d *detachment) uninstalled(plugin *libcni.PluginConfig, failure error) boo
 
 // asksToWait honours CNI's "try again later", but not for ever: a plugin whose daemon is gone says it too.
 func (d *detachment) asksToWait(failure error) bool {
-	return hasCode(failure, types.ErrTryAgainLater) && d.stillPatient()
+	return hasCode(failure, types.ErrTryAgainLater) && d.withinGrace()
 }
 
-// stillPatient gives a plugin that could be passed over as long to recover as it would have to hang.
-func (d *detachment) stillPatient() bool {
+// withinGrace reports whether to keep retrying a plugin that could be skipped. The grace period starts
+// at the first such failure, and lasts for Options.Timeout, the time that a hung plugin would be given.
+func (d *detachment) withinGrace() bool {
 	if d.history.waitingSince.IsZero() {
 		d.history.waitingSince = time.Now()
 	}
 	return time.Since(d.history.waitingSince) < d.cni.options.Timeout
 }
 
-// mayCure reports whether a plugin's entry has changed in a way that could explain a failure with the saved one.
-func (d *detachment) mayCure(saved, present *libcni.PluginConfig, presentNetwork string) bool {
+// changeMayFix reports whether a plugin's entry has changed in a way that could explain a failure with the saved one.
+func (d *detachment) changeMayFix(saved, present *libcni.PluginConfig, presentNetwork string) bool {
 	if d.result != nil && presentNetwork != d.saved.Name && saved.Network.IPAM.Type == present.Network.IPAM.Type {
 		// The saved ranges worked for the ADD, and those of another network do not hold the address.
 		return !sameSettings(saved, present, "ipam")

@@ -27,7 +27,8 @@ const (
 	busyPause = 100 * time.Millisecond
 )
 
-// pluginRunner differs from libcni's in that no plugin, nor its delegates, outlives its deadline.
+// pluginRunner kills a plugin's whole process group at the deadline. libcni's RawExec (pkg/invoke/raw_exec.go)
+// kills only the plugin, and then waits for the delegates that still hold its pipes.
 type pluginRunner struct{ version.PluginDecoder }
 
 func (*pluginRunner) FindInPath(plugin string, dirs []string) (string, error) {
@@ -66,7 +67,8 @@ func runPlugin(ctx context.Context, path string, stdin []byte, environ []string)
 	command.Cancel = func() error { return syscall.Kill(-command.Process.Pid, syscall.SIGKILL) }
 	command.WaitDelay = pipeDrain
 
-	// Pdeathsig follows the parent thread, which nsthread.Run could otherwise take and discard.
+	// Pdeathsig fires when the parent's thread ends (https://go.dev/issue/27505). Hold this thread, or
+	// nsthread.Run could take and discard it, which would kill the plugin.
 	runtime.LockOSThread()
 	err = command.Run()
 	runtime.UnlockOSThread()
@@ -74,7 +76,7 @@ func runPlugin(ctx context.Context, path string, stdin []byte, environ []string)
 	stdout, stderr := outPipe.finish(deadline), errPipe.finish(deadline)
 
 	name := filepath.Base(path)
-	// Run also fails if a timer fired after the plugin had done its work.
+	// Go by the exit status. Run also returns an error if the deadline or WaitDelay passed after the plugin had succeeded.
 	if command.ProcessState != nil && command.ProcessState.Success() {
 		if len(stderr) > 0 {
 			logrus.WithField("plugin", name).Debugf("CNI plugin said: %s", bytes.TrimSpace(stderr))
@@ -94,7 +96,8 @@ func runPlugin(ctx context.Context, path string, stdin []byte, environ []string)
 	return nil, fmt.Errorf("%s: %w, saying %q", name, err, said)
 }
 
-// findPlugin looks afresh each time: a stat costs far less than the exec that follows it.
+// findPlugin, unlike invoke.FindInPath, skips a file that is not executable. It caches nothing:
+// a stat costs far less than the exec that follows it.
 func findPlugin(plugin string, dirs []string) (string, error) {
 	if plugin == "" || strings.ContainsRune(plugin, '/') {
 		return "", fmt.Errorf("CNI plugin type %q is not a file name", plugin)

@@ -30,7 +30,8 @@ func newOutputPipe(limit int) (*outputPipe, error) {
 	return p, nil
 }
 
-// finish follows the plugin's exit, and returns all that it wrote. Only its children are held to the deadline.
+// finish is called after the plugin has exited. It waits until the deadline for children that still hold the pipe.
+// It then reads what is left in the pipe, so the plugin's own output is complete however late we are.
 func (p *outputPipe) finish(deadline time.Time) []byte {
 	defer func() { _ = p.reader.Close() }()
 	_ = p.writer.Close()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -35,7 +34,7 @@ func (c *CNI) GC(ctx context.Context, livePodIDs func() []string) error {
 		return nil
 	}
 	var stale []*libcni.NetworkAttachment
-	err := c.whenQuiet(ctx, func(context.Context) (err error) {
+	err := c.whenIdle(ctx, func(context.Context) (err error) {
 		stale, err = c.staleEntries(livePodIDs())
 		return err
 	})
@@ -49,16 +48,16 @@ func (c *CNI) GC(ctx context.Context, livePodIDs func() []string) error {
 			faults = append(faults, c.del(ctx, list, cachedCall(entry)))
 		}
 	}
-	err = c.whenQuiet(ctx, func(ctx context.Context) error { return c.collect(ctx, livePodIDs()) })
+	err = c.whenIdle(ctx, func(ctx context.Context) error { return c.collect(ctx, livePodIDs()) })
 	return errors.Join(append(faults, err)...)
 }
 
-// whenQuiet runs work while no ADD or DEL does, and starts it again if one cuts it short.
-func (c *CNI) whenQuiet(ctx context.Context, work func(context.Context) error) error {
+// whenIdle runs work while no ADD or DEL does, and starts it again if one cuts it short.
+func (c *CNI) whenIdle(ctx context.Context, work func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, c.options.Timeout)
 	defer cancel()
 	for {
-		err := c.gate.alone(ctx, work)
+		err := c.gcLock.runExclusive(ctx, work)
 		if !errors.Is(err, errPreempted) {
 			return err
 		}
@@ -98,8 +97,8 @@ func (c *CNI) collect(ctx context.Context, live []string) error {
 	for _, id := range live {
 		valid = append(valid, types.GCAttachment{ContainerID: id, IfName: podInterface})
 	}
-	// That includes ours whose DEL has just failed. libcni would send it again with the present
-	// configuration, and drop the entry although the address may still be leased.
+	// That includes ours whose DEL has just failed. libcni would send it again with the present configuration
+	// (GCNetworkList in libcni/api.go), and drop the entry although the address may still be leased.
 	for _, entry := range slices.Concat(cached, others) {
 		attachment := types.GCAttachment{ContainerID: entry.ContainerID, IfName: entry.IfName}
 		if entry.Network == current.list.Name && !slices.Contains(valid, attachment) {
@@ -113,50 +112,4 @@ func (c *CNI) collect(ctx context.Context, live []string) error {
 		return fmt.Errorf("GC of CNI network %q: %w", current.list.Name, err)
 	}
 	return nil
-}
-
-// gate keeps GC apart from ADD and DEL, as CNI demands. Under a read-write lock, one hung ADD and a
-// waiting GC would stop every other pod. Here GC never queues, and is killed if it is in the way.
-type gate struct {
-	mu      sync.Mutex
-	entered int
-	// While a GC runs, preempt kills it and finished is open.
-	preempt  context.CancelCauseFunc
-	finished chan struct{}
-}
-
-func (g *gate) enter() (leave func()) {
-	g.mu.Lock()
-	g.entered++
-	preempt, finished := g.preempt, g.finished
-	g.mu.Unlock()
-	if finished != nil {
-		timer := time.AfterFunc(gcGrace, func() { preempt(errPreempted) })
-		<-finished
-		timer.Stop()
-	}
-	return func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.entered--
-	}
-}
-
-func (g *gate) alone(ctx context.Context, work func(context.Context) error) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	g.mu.Lock()
-	if g.entered > 0 || g.finished != nil {
-		g.mu.Unlock()
-		return errPreempted
-	}
-	g.preempt, g.finished = cancel, make(chan struct{})
-	g.mu.Unlock()
-	defer func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		close(g.finished)
-		g.preempt, g.finished = nil, nil
-	}()
-	return work(ctx)
 }

@@ -9,10 +9,11 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 )
 
-// history is what a pod's DEL knows of earlier failures. It is not saved: without it, DEL is only more patient.
+// history is what a pod's DEL knows of earlier failures. It is not saved:
+// after a restart DEL only retries for longer before it skips a plugin.
 type history struct {
 	failedAdd *failedAdd
-	// waitingSince is when a plugin that could be passed over was first given time to recover.
+	// waitingSince is when a plugin that could be skipped was first given time to recover.
 	waitingSince time.Time
 }
 

@@ -20,7 +20,7 @@ const (
 	ingressAnnotation = "kubernetes.io/ingress-bandwidth"
 	egressAnnotation  = "kubernetes.io/egress-bandwidth"
 	minRate, maxRate  = 1e3, 1e15
-	// Kubernetes has no setting for the burst. This is what containerd's plugin passes.
+	// Kubernetes has no setting for the burst. This is what containerd's plugin passes (internal/cri/server/sandbox_run.go).
 	burstBits = 1<<32 - 1
 
 	// ownerCapability marks our attachments in libcni's cache. No plugin declares it, so none is sent it.

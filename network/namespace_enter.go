@@ -23,8 +23,8 @@ func join(paths backend.Namespaces) error {
 	return nil
 }
 
-// raiseLoopback does in three system calls what the loopback plugin needs two processes for.
-func raiseLoopback() error {
+// bringUpLoopback does in three system calls what the loopback plugin needs two processes for.
+func bringUpLoopback() error {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return fmt.Errorf("bring lo up: %w", err)

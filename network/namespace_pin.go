@@ -53,28 +53,29 @@ func CreateNamespaces(paths backend.Namespaces, hostname string, user *runtimeap
 	if flags == 0 {
 		return nil
 	}
-	err := nsthread.Run(func() error {
-		var err error
-		if paths.User != "" {
-			err = pinFromChild(paths, flags, user)
-		} else {
-			err = pinFromThread(paths, flags)
-		}
-		if err != nil {
-			return err
-		}
-		if paths.UTS != "" && hostname != "" {
-			if err := unix.Sethostname([]byte(hostname)); err != nil {
-				return fmt.Errorf("set hostname %q: %w", hostname, err)
-			}
-		}
-		if paths.Net != "" {
-			return raiseLoopback()
-		}
-		return nil
-	})
-	if err != nil {
+	if err := nsthread.Run(func() error { return create(paths, flags, hostname, user) }); err != nil {
 		return errors.Join(err, Unpin(paths))
+	}
+	return nil
+}
+
+// create changes its thread's namespaces, so it must run inside nsthread.Run.
+func create(paths backend.Namespaces, flags int, hostname string, user *runtimeapi.UserNamespace) (err error) {
+	if paths.User != "" {
+		err = pinFromChild(paths, flags, user)
+	} else {
+		err = pinFromThread(paths, flags)
+	}
+	if err != nil {
+		return err
+	}
+	if paths.UTS != "" && hostname != "" {
+		if err := unix.Sethostname([]byte(hostname)); err != nil {
+			return fmt.Errorf("set hostname %q: %w", hostname, err)
+		}
+	}
+	if paths.Net != "" {
+		return bringUpLoopback()
 	}
 	return nil
 }
@@ -107,21 +108,23 @@ func pinFromChild(paths backend.Namespaces, flags int, user *runtimeapi.UserName
 	if err != nil {
 		return fmt.Errorf("create the pod's user namespace: %w", err)
 	}
-	defer func() {
-		_ = child.Kill()
-		// A tracer is told of the stop as well as of the death.
-		for {
-			var status unix.WaitStatus
-			if _, err := unix.Wait4(child.Pid, &status, 0, nil); !errors.Is(err, unix.EINTR) && (err != nil || !status.Stopped()) {
-				break
-			}
-		}
-		_ = child.Release()
-	}()
+	defer killTraced(child)
 	if err := pinAll(paths, namespacesOf(child.Pid)); err != nil {
 		return err
 	}
 	return join(backend.Namespaces{Net: paths.Net, UTS: paths.UTS})
+}
+
+// killTraced kills and reaps a traced child. os.Process.Wait would not do, because wait4 also reports its stop to a tracer.
+func killTraced(child *os.Process) {
+	_ = child.Kill()
+	for {
+		var status unix.WaitStatus
+		if _, err := unix.Wait4(child.Pid, &status, 0, nil); !errors.Is(err, unix.EINTR) && (err != nil || !status.Stopped()) {
+			break
+		}
+	}
+	_ = child.Release()
 }
 
 func idMappings(given []*runtimeapi.IDMapping) []syscall.SysProcIDMap {
@@ -134,28 +137,30 @@ func idMappings(given []*runtimeapi.IDMapping) []syscall.SysProcIDMap {
 
 // PinNamespaces pins those of a running pause container, and brings lo up. An error leaves no pin.
 func PinNamespaces(paths backend.Namespaces, pid int) error {
-	err := nsthread.Run(func() error {
-		if err := pinAll(paths, namespacesOf(pid)); err != nil {
-			return err
-		}
-		// After a reused PID, plugins and sysctls would otherwise be let loose on the node itself.
-		for _, p := range pinsOf(paths) {
-			if sameFile(p.path, filepath.Join(ownNamespaces, p.kind)) {
-				return fmt.Errorf("the pause process %d is in the node's %s namespace, not one of its own", pid, p.kind)
-			}
-		}
-		if paths.Net == "" {
-			return nil
-		}
-		if err := join(backend.Namespaces{Net: paths.Net}); err != nil {
-			return err
-		}
-		return raiseLoopback()
-	})
-	if err != nil {
+	if err := nsthread.Run(func() error { return pinFromProcess(paths, pid) }); err != nil {
 		return errors.Join(err, Unpin(paths))
 	}
 	return nil
+}
+
+// pinFromProcess changes its thread's namespaces, so it must run inside nsthread.Run.
+func pinFromProcess(paths backend.Namespaces, pid int) error {
+	if err := pinAll(paths, namespacesOf(pid)); err != nil {
+		return err
+	}
+	// If pause has died and a process of the node has its PID, plugins and sysctls would change the node itself.
+	for _, p := range pinsOf(paths) {
+		if sameFile(p.path, filepath.Join(ownNamespaces, p.kind)) {
+			return fmt.Errorf("the pause process %d is in the node's %s namespace, not one of its own", pid, p.kind)
+		}
+	}
+	if paths.Net == "" {
+		return nil
+	}
+	if err := join(backend.Namespaces{Net: paths.Net}); err != nil {
+		return err
+	}
+	return bringUpLoopback()
 }
 
 // Pinned reports whether each path that is set still holds a namespace.
@@ -167,7 +172,7 @@ func Pinned(paths backend.Namespaces) bool {
 func Unpin(paths backend.Namespaces) error {
 	var faults []error
 	for _, p := range pinsOf(paths) {
-		// A retried pin may have stacked mounts. The removal reports one that would not go.
+		// A retried pin may have stacked mounts, so unmount until that fails. If a mount is left, the removal fails with EBUSY.
 		var unmounted error
 		for unmounted == nil {
 			unmounted = unix.Unmount(p.path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)

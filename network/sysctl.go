@@ -38,7 +38,7 @@ func ValidateSysctls(sysctls map[string]string, hostNetwork, hostIPC bool) error
 	return nil
 }
 
-// SetSysctls sets sysctls in a pod's namespaces, in order of name. One on eth0 must follow Add.
+// SetSysctls sets sysctls in a pod's namespaces, in order of name. Call it after Add, since a sysctl may name eth0.
 func SetSysctls(paths backend.Namespaces, sysctls map[string]string) error {
 	if len(sysctls) == 0 {
 		return nil
@@ -115,7 +115,7 @@ func writeSysctl(file, value string) error {
 	return errors.Join(err, handle.Close())
 }
 
-// asUser changes the effective UID of this spare thread alone. Go's own wrappers would change every thread's.
+// asUser changes the effective UID of this thread alone, inside nsthread.Run. Go's own wrappers would change every thread's.
 func asUser(uid uint32, work func() error) error {
 	const unchanged = ^uintptr(0)
 	own := uintptr(unix.Geteuid())
