@@ -16,8 +16,8 @@ import (
 const (
 	// idleTimeout is kubelet's default for its own end.
 	idleTimeout = 4 * time.Hour
-	// farewellTimeout is how long an ended session may take to tell its client why.
-	farewellTimeout = 2 * time.Second
+	// closeGrace is how long an ended session may take to tell its client why.
+	closeGrace = 2 * time.Second
 )
 
 var (
@@ -52,7 +52,7 @@ func (c *client) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	// A client that has stopped reading must not hold an ended session in a write.
 	context.AfterFunc(c.ctx, func() {
 		if !conn.closed.Load() {
-			time.AfterFunc(farewellTimeout, c.close)
+			time.AfterFunc(closeGrace, c.close)
 		}
 	})
 	return conn, bufio.NewReadWriter(bufio.NewReader(conn), bufio.NewWriter(conn)), nil
@@ -65,8 +65,9 @@ func (c *client) close() {
 	c.end(errClientGone)
 }
 
-// backedUp reports whether nothing reads the connection just now, so that its end would go unseen.
-func (c *client) backedUp() bool {
+// notReading reports whether no read of the connection is under way, as when the command leaves its stdin unread.
+// A disconnect would then go unnoticed.
+func (c *client) notReading() bool {
 	conn := c.conn.Load()
 	return conn != nil && !conn.reading.Load()
 }
@@ -91,17 +92,18 @@ func (c *clientConn) Read(buffer []byte) (int, error) {
 	if c.closed.Load() {
 		return 0, io.EOF
 	}
-	c.note(err)
+	c.recordIO(err)
 	return n, err
 }
 
 func (c *clientConn) Write(data []byte) (int, error) {
 	n, err := c.Conn.Write(data)
-	c.note(err)
+	c.recordIO(err)
 	return n, err
 }
 
-func (c *clientConn) note(err error) {
+// recordIO ends the session after a failed read or write, and restarts the idle timer after any other.
+func (c *clientConn) recordIO(err error) {
 	if err != nil {
 		c.end(errClientGone)
 		return

@@ -53,7 +53,7 @@ func serveCommand(client *client, request *http.Request, options remotecommand.O
 		streams.Resize = latestSizes(func() (size backend.TerminalSize, ok bool) {
 			err := decoder.Decode(&size)
 			if err != nil {
-				// An unread channel would block the whole connection.
+				// Keep reading: all streams share one connection, and data that nobody reads blocks the others.
 				_, _ = io.Copy(io.Discard, open.resize)
 			}
 			return size, err == nil
@@ -84,7 +84,7 @@ type olderProtocol struct {
 func (p olderProtocol) ExecInContainer(ctx context.Context, _, _, _ string, _ []string, stdin io.Reader, stdout, stderr io.WriteCloser,
 	tty bool, resize <-chan remotecommand.TerminalSize, _ time.Duration,
 ) error {
-	streams := asked(p.options, backend.Streams{Stdin: stdin, Stdout: stdout, Stderr: stderr, TTY: tty})
+	streams := onlyRequested(p.options, backend.Streams{Stdin: stdin, Stdout: stdout, Stderr: stderr, TTY: tty})
 	if resize != nil {
 		streams.Resize = latestSizes(func() (backend.TerminalSize, bool) {
 			size, ok := <-resize
@@ -98,8 +98,8 @@ func (p olderProtocol) ExecInContainer(ctx context.Context, _, _, _ string, _ []
 	return err
 }
 
-// asked drops the stand-ins that WebSocket has for streams that the request did not ask for.
-func asked(options remotecommand.Options, streams backend.Streams) backend.Streams {
+// onlyRequested sets to nil each stream that the request did not ask for. WebSocket supplies a dummy for those.
+func onlyRequested(options remotecommand.Options, streams backend.Streams) backend.Streams {
 	if !options.Stdin {
 		streams.Stdin = nil
 	}
@@ -128,8 +128,8 @@ func latestSizes(next func() (backend.TerminalSize, bool)) <-chan backend.Termin
 	return sizes
 }
 
-// probe finds a client that left while the command was not reading its input. The end of the
-// connection then waits behind that input, and only a write brings it to light.
+// probe detects a client that left while the command was not reading its input. The EOF is then queued
+// behind the unread input, so no read sees it. A write does fail, so probe sends an empty message.
 func probe(client *client, open *channels) {
 	ticker := time.NewTicker(probeInterval)
 	defer ticker.Stop()
@@ -138,15 +138,15 @@ func probe(client *client, open *channels) {
 		case <-client.ctx.Done():
 			return
 		case <-ticker.C:
-			if client.backedUp() {
-				open.nudge()
+			if client.notReading() {
+				open.sendEmpty()
 			}
 		}
 	}
 }
 
-// nudge sends an empty message, on the stream where clients expect one.
-func (c *channels) nudge() {
+// sendEmpty sends an empty message, on the stream where clients expect one.
+func (c *channels) sendEmpty() {
 	for _, stream := range []io.Writer{c.stdout, c.stderr, c.status} {
 		if stream != nil {
 			_, _ = stream.Write(nil)
@@ -155,7 +155,8 @@ func (c *channels) nudge() {
 	}
 }
 
-// status is the part of Kubernetes' Status object that ends a command.
+// status is the part of Kubernetes' metav1.Status that ends a command.
+// Importing that type would link much of apimachinery into the server.
 type status struct {
 	Metadata struct{} `json:"metadata"`
 	Status   string   `json:"status"`

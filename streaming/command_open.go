@@ -38,13 +38,14 @@ func openWebSocket(client *client, request *http.Request, options remotecommand.
 	if err != nil {
 		return nil, err
 	}
-	streams := asked(options, backend.Streams{Stdin: all[0], Stdout: all[1], Stderr: all[2]})
+	streams := onlyRequested(options, backend.Streams{Stdin: all[0], Stdout: all[1], Stderr: all[2]})
 	open := &channels{stdin: streams.Stdin, stdout: streams.Stdout, stderr: streams.Stderr, status: all[3], conn: conn}
 	if options.TTY {
 		open.resize = all[4]
 	}
-	// Clients take the first message as the sign that the session is up.
-	open.nudge()
+	// Clients take the first message as the sign that the session is up. The library's server sends
+	// the same one (remotecommand/websocket.go in k8s.io/cri-streaming).
+	open.sendEmpty()
 	return open, nil
 }
 
@@ -63,11 +64,18 @@ func openSPDY(client *client, request *http.Request, options remotecommand.Optio
 		stream  httpstream.Stream
 		replied <-chan struct{}
 	}
-	open := &channels{}
-	missing := open.slots(options)
-	wanted, arrivals := maps.Clone(missing), make(chan arrival, len(missing))
+	wanted := map[string]bool{
+		remotecommand.StreamTypeError:  true,
+		remotecommand.StreamTypeStdin:  options.Stdin,
+		remotecommand.StreamTypeStdout: options.Stdout,
+		remotecommand.StreamTypeStderr: options.Stderr,
+		remotecommand.StreamTypeResize: options.TTY,
+	}
+	missing := maps.Clone(wanted)
+	maps.DeleteFunc(missing, func(_ string, asked bool) bool { return !asked })
+	arrivals := make(chan arrival, len(missing))
 	conn := spdy.NewResponseUpgrader().UpgradeResponse(client, request, func(stream httpstream.Stream, replied <-chan struct{}) error {
-		if wanted[stream.Headers().Get(remotecommand.StreamType)] == nil {
+		if !wanted[stream.Headers().Get(remotecommand.StreamType)] {
 			// Some clients open streams that their request did not ask for. An unread one would block the rest.
 			go discard(stream)
 			return nil
@@ -87,40 +95,30 @@ func openSPDY(client *client, request *http.Request, options remotecommand.Optio
 		client.end(errClientGone)
 	}()
 
-	open.conn = conn
+	opened := map[string]httpstream.Stream{}
 	ctx, cancel := context.WithTimeout(client.ctx, openTimeout)
 	defer cancel()
 	for len(missing) > 0 {
 		select {
 		case next := <-arrivals:
 			kind := next.stream.Headers().Get(remotecommand.StreamType)
-			wanted[kind](next.stream)
+			opened[kind] = next.stream
 			delete(missing, kind)
 			<-next.replied
 		case <-ctx.Done():
 			return nil, errors.Join(context.Cause(ctx), conn.Close())
 		}
 	}
-	// A SPDY client takes an empty status stream for success, even if the connection broke. Once it
-	// holds a space, only the whole JSON status makes it valid.
+	open := &channels{
+		stdin:  opened[remotecommand.StreamTypeStdin],
+		stdout: opened[remotecommand.StreamTypeStdout],
+		stderr: opened[remotecommand.StreamTypeStderr],
+		resize: opened[remotecommand.StreamTypeResize],
+		status: opened[remotecommand.StreamTypeError],
+		conn:   conn,
+	}
+	// A SPDY client takes an empty status stream for success, even if the connection broke (watchErrorStream in
+	// client-go's tools/remotecommand). After a space, it reports an error unless the whole JSON status follows.
 	_, _ = open.status.Write([]byte(" "))
 	return open, nil
-}
-
-// slots says where each SPDY stream that the request asked for belongs.
-func (c *channels) slots(options remotecommand.Options) map[string]func(httpstream.Stream) {
-	slots := map[string]func(httpstream.Stream){remotecommand.StreamTypeError: func(s httpstream.Stream) { c.status = s }}
-	if options.Stdin {
-		slots[remotecommand.StreamTypeStdin] = func(s httpstream.Stream) { c.stdin = s }
-	}
-	if options.Stdout {
-		slots[remotecommand.StreamTypeStdout] = func(s httpstream.Stream) { c.stdout = s }
-	}
-	if options.Stderr {
-		slots[remotecommand.StreamTypeStderr] = func(s httpstream.Stream) { c.stderr = s }
-	}
-	if options.TTY {
-		slots[remotecommand.StreamTypeResize] = func(s httpstream.Stream) { c.resize = s }
-	}
-	return slots
 }

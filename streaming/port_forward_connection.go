@@ -33,17 +33,17 @@ type forwarder struct {
 	open atomic.Int32
 }
 
-// PortForward carries one connection. Either side may finish sending and go on receiving.
+// PortForward forwards one connection. Either side may finish sending and go on receiving.
 //
 // kubectl ends the whole session on any error (handleConnection in client-go's tools/portforward). So
 // over SPDY a connection that breaks just ends, and a failed dial is reported only if no other is open.
 func (f *forwarder) PortForward(_ context.Context, podID, _ string, port int32, stream io.ReadWriteCloser) error {
-	// The library's context never ends.
+	// The library passes context.Background() (portforward/httpstream.go in k8s.io/cri-streaming), so use the session's.
 	ctx := f.client.ctx
 	pod, err := f.runtime.Dial(ctx, podID, port)
 	if err == nil {
 		f.open.Add(1)
-		err = (&connection{stream: stream, pod: pod, inputEnded: make(chan struct{})}).carry(ctx)
+		err = (&connection{stream: stream, pod: pod, inputEnded: make(chan struct{})}).forward(ctx)
 		f.open.Add(-1)
 	} else {
 		go discard(stream)
@@ -70,10 +70,10 @@ type connection struct {
 	inputEnded chan struct{}
 }
 
-// carry returns when the pod's output has ended. The socket stays open until the client's input has too.
-func (c *connection) carry(ctx context.Context) error {
-	carrying, release := context.WithCancel(ctx)
-	context.AfterFunc(carrying, func() { _ = c.pod.Close() })
+// forward returns when the pod's output has ended. The socket stays open until the client's input has too.
+func (c *connection) forward(ctx context.Context) error {
+	forwarding, release := context.WithCancel(ctx)
+	context.AfterFunc(forwarding, func() { _ = c.pod.Close() })
 	outputEnded := make(chan struct{})
 	defer close(outputEnded)
 	go func() {
@@ -124,15 +124,15 @@ func (c *connection) awaitEnd(outputEnded <-chan struct{}, input int64, interrup
 	ticker := time.NewTicker(abortTick)
 	defer ticker.Stop()
 	seen := c.output.Load()
-	// A pod that echoes or converts its input may still owe as much as it was sent.
-	owed := seen + input
+	// A pod that echoes or converts its input may still send as much as it got, so that much is no sign of an abort.
+	expected := seen + input
 	for busyTicks := 0; busyTicks < abortedTicks && !c.wasReset(); {
 		select {
 		case <-outputEnded:
 			return
 		case <-ticker.C:
 		}
-		if now := c.output.Load(); interrupted && now > max(seen, owed) {
+		if now := c.output.Load(); interrupted && now > max(seen, expected) {
 			seen = now
 			busyTicks++
 		}

@@ -51,7 +51,7 @@ func TestAnAbortIsToldFromAHalfClose(t *testing.T) {
 				client, stream := newHalfPipe()
 				socket, pod := newHalfPipe()
 				go func() {
-					_ = (&connection{stream: stream, pod: socket, inputEnded: make(chan struct{})}).carry(t.Context())
+					_ = (&connection{stream: stream, pod: socket, inputEnded: make(chan struct{})}).forward(t.Context())
 					_ = stream.Close()
 				}()
 				go discard(pod)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/go-logr/logr/funcr"
 	"github.com/sirupsen/logrus"
+	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 	"k8s.io/cri-streaming/pkg/streaming/remotecommand"
 	"k8s.io/klog/v2"
@@ -31,7 +32,7 @@ const (
 	requestTimeout = 30 * time.Second
 	// openTimeout bounds the opening of streams. It outlasts the client's own limit, so the client decides.
 	openTimeout = 5 * time.Minute
-	// noIdleTimeout turns the library's off, which ends a session as if it had succeeded. clientConn has its own.
+	// noIdleTimeout turns off the library's idle timeout, which ends a session as if it had succeeded. clientConn has its own.
 	noIdleTimeout = 0
 )
 
@@ -53,13 +54,10 @@ type Server struct {
 
 	ctx      context.Context
 	shutdown context.CancelCauseFunc
-	// admitting orders the start of a session with Close's wait for them.
+	// admitting makes sure that no session is added to sessions once Close has begun to wait for them.
 	admitting sync.Mutex
 	sessions  sync.WaitGroup
 }
-
-// A session serves the request that one token stands for.
-type session func(runtime Runtime, client *client, request *http.Request)
 
 // The libraries log through klog, in its own format, and mostly of clients that went away.
 var redirectKlog = sync.OnceFunc(func() {
@@ -113,7 +111,7 @@ func (s *Server) Close() error {
 	}()
 	select {
 	case <-ended:
-	case <-time.After(2 * farewellTimeout):
+	case <-time.After(2 * closeGrace):
 	}
 	return err
 }
@@ -124,7 +122,7 @@ func (s *Server) handle(runtime Runtime, w http.ResponseWriter, request *http.Re
 		http.Error(w, "a stream is opened with GET or POST", http.StatusMethodNotAllowed)
 		return
 	}
-	serve, found := s.tokens.redeem(request.URL.Path)
+	granted, found := s.tokens.redeem(request.URL.Path)
 	if !found {
 		http.Error(w, "this stream URL is unknown, used or expired", http.StatusNotFound)
 		return
@@ -136,7 +134,19 @@ func (s *Server) handle(runtime Runtime, w http.ResponseWriter, request *http.Re
 	defer s.sessions.Done()
 	client := newClient(s.ctx, w)
 	defer client.close()
-	serve(runtime, client, request.WithContext(client.ctx))
+	request = request.WithContext(client.ctx)
+	switch granted := granted.(type) {
+	case *runtimeapi.ExecRequest:
+		serveCommand(client, request, optionsOf(granted), func(ctx context.Context, streams backend.Streams) (int, error) {
+			return runtime.Exec(ctx, granted.GetContainerId(), granted.GetCmd(), streams)
+		})
+	case *runtimeapi.AttachRequest:
+		serveCommand(client, request, optionsOf(granted), func(ctx context.Context, streams backend.Streams) (int, error) {
+			return 0, runtime.Attach(ctx, granted.GetContainerId(), streams)
+		})
+	case *runtimeapi.PortForwardRequest:
+		servePortForward(runtime, client, request, granted)
+	}
 }
 
 func (s *Server) admit() bool {
@@ -151,18 +161,13 @@ func (s *Server) admit() bool {
 
 // GetExec returns the URL that runs the command.
 func (s *Server) GetExec(request *runtimeapi.ExecRequest) (*runtimeapi.ExecResponse, error) {
-	options := remotecommand.Options{Stdin: request.GetStdin(), Stdout: request.GetStdout(), Stderr: request.GetStderr(), TTY: request.GetTty()}
-	if err := validate(request.GetContainerId(), options); err != nil {
+	if err := validate(request); err != nil {
 		return nil, err
 	}
 	if len(request.GetCmd()) == 0 {
 		return nil, errclass.Invalid.Errorf("cmd is empty")
 	}
-	address, err := s.issue("exec", func(runtime Runtime, client *client, httpRequest *http.Request) {
-		serveCommand(client, httpRequest, options, func(ctx context.Context, streams backend.Streams) (int, error) {
-			return runtime.Exec(ctx, request.GetContainerId(), request.GetCmd(), streams)
-		})
-	})
+	address, err := s.issue("exec", request)
 	if err != nil {
 		return nil, err
 	}
@@ -171,15 +176,10 @@ func (s *Server) GetExec(request *runtimeapi.ExecRequest) (*runtimeapi.ExecRespo
 
 // GetAttach returns the URL that joins the container's main process.
 func (s *Server) GetAttach(request *runtimeapi.AttachRequest) (*runtimeapi.AttachResponse, error) {
-	options := remotecommand.Options{Stdin: request.GetStdin(), Stdout: request.GetStdout(), Stderr: request.GetStderr(), TTY: request.GetTty()}
-	if err := validate(request.GetContainerId(), options); err != nil {
+	if err := validate(request); err != nil {
 		return nil, err
 	}
-	address, err := s.issue("attach", func(runtime Runtime, client *client, httpRequest *http.Request) {
-		serveCommand(client, httpRequest, options, func(ctx context.Context, streams backend.Streams) (int, error) {
-			return 0, runtime.Attach(ctx, request.GetContainerId(), streams)
-		})
-	})
+	address, err := s.issue("attach", request)
 	if err != nil {
 		return nil, err
 	}
@@ -196,23 +196,34 @@ func (s *Server) GetPortForward(request *runtimeapi.PortForwardRequest) (*runtim
 			return nil, errclass.Invalid.Errorf("port[%d] %d is not from 1 to 65535", i, port)
 		}
 	}
-	address, err := s.issue("portforward", func(runtime Runtime, client *client, httpRequest *http.Request) {
-		servePortForward(runtime, client, httpRequest, request)
-	})
+	address, err := s.issue("portforward", request)
 	if err != nil {
 		return nil, err
 	}
 	return &runtimeapi.PortForwardResponse{Url: address}, nil
 }
 
-func (s *Server) issue(kind string, serve session) (string, error) {
-	path, err := s.tokens.issue(kind, serve)
+func (s *Server) issue(kind string, request proto.Message) (string, error) {
+	path, err := s.tokens.issue(kind, request)
 	return (&url.URL{Scheme: "http", Host: s.host, Path: path}).String(), err
 }
 
-func validate(containerID string, options remotecommand.Options) error {
-	switch {
-	case containerID == "":
+// commandRequest is an ExecRequest or an AttachRequest.
+type commandRequest interface {
+	GetContainerId() string
+	GetStdin() bool
+	GetStdout() bool
+	GetStderr() bool
+	GetTty() bool
+}
+
+func optionsOf(request commandRequest) remotecommand.Options {
+	return remotecommand.Options{Stdin: request.GetStdin(), Stdout: request.GetStdout(), Stderr: request.GetStderr(), TTY: request.GetTty()}
+}
+
+func validate(request commandRequest) error {
+	switch options := optionsOf(request); {
+	case request.GetContainerId() == "":
 		return errclass.Invalid.Errorf("container_id is empty")
 	case options.TTY && options.Stderr:
 		return errclass.Invalid.Errorf("tty and stderr cannot both be set, because a terminal has one output")

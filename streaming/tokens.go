@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -13,18 +15,19 @@ const (
 	maxTokens     = 1000
 )
 
-// tokens holds the URLs that are handed out and not yet used. A token is a client's only proof of right.
+// tokens holds the URLs that are handed out and not yet used. The token in a URL is the only authentication.
 type tokens struct {
 	mu      sync.Mutex
 	pending map[string]ticket
 }
 
 type ticket struct {
-	serve  session
-	expiry *time.Timer
+	// request is the ExecRequest, AttachRequest or PortForwardRequest that the URL was issued for.
+	request proto.Message
+	expiry  *time.Timer
 }
 
-func (t *tokens) issue(kind string, serve session) (path string, err error) {
+func (t *tokens) issue(kind string, request proto.Message) (path string, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.pending) >= maxTokens {
@@ -34,11 +37,11 @@ func (t *tokens) issue(kind string, serve session) (path string, err error) {
 		t.pending = map[string]ticket{}
 	}
 	path = "/" + kind + "/" + rand.Text()
-	t.pending[path] = ticket{serve, time.AfterFunc(tokenLifetime, func() { t.redeem(path) })}
+	t.pending[path] = ticket{request, time.AfterFunc(tokenLifetime, func() { t.redeem(path) })}
 	return path, nil
 }
 
-func (t *tokens) redeem(path string) (session, bool) {
+func (t *tokens) redeem(path string) (proto.Message, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	ticket, found := t.pending[path]
@@ -46,5 +49,5 @@ func (t *tokens) redeem(path string) (session, bool) {
 		ticket.expiry.Stop()
 		delete(t.pending, path)
 	}
-	return ticket.serve, found
+	return ticket.request, found
 }
