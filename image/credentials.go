@@ -62,7 +62,8 @@ func fileCredentials(ctx context.Context, path, registry string) (backend.Creden
 	if path == "" {
 		return backend.Credentials{}, nil
 	}
-	// The file may name a credential helper, which the library runs with no time limit.
+	// The file may name a credential helper, which the library runs with no time limit
+	// (client/command.go in docker-credential-helpers).
 	var credentials backend.Credentials
 	done := make(chan error, 1)
 	go func() {

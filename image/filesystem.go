@@ -68,7 +68,7 @@ type usage struct {
 	changedAt time.Time
 }
 
-// listed ignores a list that something newer has overtaken.
+// listed records a list, unless a pull, a removal or another list was recorded after it started.
 func (u *usage) listed(images []*backend.Image, started time.Time) {
 	u.mu.Lock()
 	defer u.mu.Unlock()

@@ -3,8 +3,6 @@ package image
 import (
 	"context"
 	"fmt"
-	"runtime/debug"
-	"sync"
 	"time"
 
 	"github.com/sirupsen/logrus"
@@ -30,27 +28,28 @@ func (s *Service) PullImage(ctx context.Context, request *runtimeapi.PullImageRe
 	if key.credentials, err = credentialsOf(request.GetAuth()); err != nil {
 		return nil, err
 	}
-	var note string
+	var hint string
 	if server := registryHost(request.GetAuth().GetServerAddress()); server != "" && server != registryHost(wanted.registry) {
 		key.credentials = backend.Credentials{}
-		note = fmt.Sprintf(" (the login was not sent, because auth.server_address names %q)", server)
+		hint = fmt.Sprintf(" (the login was not sent, because auth.server_address names %q)", server)
 	}
-
-	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) {
-		if key.reference == s.pause.reference && key.credentials == (backend.Credentials{}) {
-			// kubeadm pulls the pause image this way, ahead of the first pod.
-			return s.pullPause(ctx, key.handler)
-		}
-		image, err := s.pull(ctx, key)
-		if err != nil {
-			return nil, fmt.Errorf("pull %s: %w%s", key.reference, err, note)
-		}
-		return image, nil
-	})
+	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.pullRequested(ctx, key, hint) })
 	if err != nil {
 		return nil, err
 	}
 	return &runtimeapi.PullImageResponse{ImageRef: image.ID}, nil
+}
+
+func (s *Service) pullRequested(ctx context.Context, key pullKey, hint string) (*backend.Image, error) {
+	if key.reference == s.pause.reference && key.credentials == (backend.Credentials{}) {
+		// kubeadm pulls the pause image with no login, ahead of the first pod. Use the one in the credentials file.
+		return s.pullPause(ctx, key.handler)
+	}
+	image, err := s.pull(ctx, key)
+	if err != nil {
+		return nil, fmt.Errorf("pull %s: %w%s", key.reference, err, hint)
+	}
+	return image, nil
 }
 
 // Pause returns the pause image, and pulls it if it is absent. The store is asked each time, because anyone may remove it.
@@ -83,18 +82,20 @@ func (s *Service) pullPause(ctx context.Context, handler string) (*backend.Image
 	return nil, fmt.Errorf("pull the pause image %s: %w%s", s.pause.reference, err, advice)
 }
 
-// pull is for a guarded call. If the connection breaks, every caller leaves, and that ends the download.
+// pull must be called inside guarded. If the daemon's connection breaks, that cancels every caller, which ends the download.
 func (s *Service) pull(ctx context.Context, key pullKey) (*backend.Image, error) {
-	return s.pulls.share(ctx, key, func(ctx context.Context) (*backend.Image, error) {
-		started := time.Now()
-		image, err := s.download(ctx, key)
-		s.options.ObservePull(time.Since(started), err)
-		if err == nil {
-			s.usage.set(image.ID, image.Size)
-			logrus.WithFields(logrus.Fields{"image": key.reference, "id": image.ID, "took": time.Since(started).Round(time.Millisecond)}).Info("pulled an image")
-		}
-		return image, err
-	})
+	return s.pulls.share(ctx, key, s.downloadAndRecord)
+}
+
+func (s *Service) downloadAndRecord(ctx context.Context, key pullKey) (*backend.Image, error) {
+	started := time.Now()
+	image, err := s.download(ctx, key)
+	s.options.ObservePull(time.Since(started), err)
+	if err == nil {
+		s.usage.set(image.ID, image.Size)
+		logrus.WithFields(logrus.Fields{"image": key.reference, "id": image.ID, "took": time.Since(started).Round(time.Millisecond)}).Info("pulled an image")
+	}
+	return image, err
 }
 
 func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, error) {
@@ -102,10 +103,10 @@ func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, er
 	defer cancel(nil)
 	progress := func(bool) {}
 	if limit := s.options.StallTimeout; limit > 0 {
-		silence := &silence{since: time.Now()}
-		progress = silence.end
+		last := &lastProgress{since: time.Now()}
+		progress = last.report
 		go func() {
-			if s.awaitStall(ctx, silence, limit) {
+			if s.awaitStall(ctx, last, limit) {
 				cancel(errclass.Timeout.Errorf("the download stalled: the registry sent nothing for %s (--image-pull-progress-deadline)", limit))
 			}
 		}()
@@ -115,81 +116,4 @@ func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, er
 		return nil, context.Cause(ctx)
 	}
 	return image, redact(err, key.credentials)
-}
-
-// pullKey holds the credentials, so that no caller gets an image by another's login.
-type pullKey struct {
-	reference   string
-	handler     string
-	credentials backend.Credentials
-}
-
-// pulls lets callers share a download, which goes on for as long as any of them waits.
-type pulls struct {
-	mu     sync.Mutex
-	active map[pullKey]*sharedPull
-}
-
-type sharedPull struct {
-	waiters int
-	cancel  context.CancelFunc
-	done    chan struct{}
-	image   *backend.Image
-	err     error
-}
-
-func (p *pulls) share(ctx context.Context, key pullKey, download func(context.Context) (*backend.Image, error)) (*backend.Image, error) {
-	p.mu.Lock()
-	shared := p.active[key]
-	if shared == nil {
-		shared = p.start(context.WithoutCancel(ctx), key, download)
-	}
-	shared.waiters++
-	p.mu.Unlock()
-
-	defer func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if shared.waiters--; shared.waiters == 0 {
-			shared.cancel()
-			p.retire(key, shared)
-		}
-	}()
-	select {
-	case <-shared.done:
-		return shared.image, shared.err
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-func (p *pulls) start(ctx context.Context, key pullKey, download func(context.Context) (*backend.Image, error)) *sharedPull {
-	shared := &sharedPull{done: make(chan struct{})}
-	ctx, shared.cancel = context.WithCancel(ctx)
-	if p.active == nil {
-		p.active = map[pullKey]*sharedPull{}
-	}
-	p.active[key] = shared
-	go func() {
-		defer func() {
-			// This goroutine is outside the RPC's recovery, and it parses what a registry sends.
-			if fault := recover(); fault != nil {
-				logrus.WithField("image", key.reference).Errorf("a pull panicked: %v\n%s", fault, debug.Stack())
-				shared.err = fmt.Errorf("internal error: %v", fault)
-			}
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.retire(key, shared)
-			close(shared.done)
-		}()
-		shared.image, shared.err = download(ctx)
-	}()
-	return shared
-}
-
-// retire makes the next caller start afresh.
-func (p *pulls) retire(key pullKey, shared *sharedPull) {
-	if p.active[key] == shared {
-		delete(p.active, key)
-	}
 }

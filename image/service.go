@@ -60,8 +60,8 @@ func New(options Options) (*Service, error) {
 	return &Service{options: options, pause: pause}, nil
 }
 
-// guarded runs all of one call that needs the daemon. The link turns new calls away while the daemon
-// is slow, so a call that entered it once for each step could be turned away halfway.
+// guarded runs all of one call that needs the daemon under one Guard. Guard refuses new calls while the
+// daemon is slow to answer pings, so a call that used it once for each step could be refused halfway.
 func guarded[T any](ctx context.Context, s *Service, call func(context.Context) (T, error)) (result T, err error) {
 	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
 		result, err = call(ctx)
