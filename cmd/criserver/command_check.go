@@ -37,7 +37,7 @@ func newCheckCommand(loader *config.Loader) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		// What the parts would log is in the findings.
+		// The backend and CNI log the faults that they meet. The report has the same faults, so keep them off stderr.
 		logrus.SetOutput(io.Discard)
 		report, err := checkNode(command.Context(), settings, *kubeletDir)
 		if err != nil {

@@ -10,8 +10,8 @@ import (
 	"github.com/criserver/criserver/internal/config"
 )
 
-// directories are the server's own, with no link in them. root marks our containers and network
-// attachments, so every spelling of it must give the same mark.
+// directories are the server's own, with symbolic links resolved. root is the owner label on our containers and
+// network attachments, so two paths to the same directory must give the same text.
 type directories struct{ root, run string }
 
 func resolveDirectories(settings *config.Config) (dirs directories, err error) {
@@ -24,7 +24,8 @@ func resolveDirectories(settings *config.Config) (dirs directories, err error) {
 	return dirs, nil
 }
 
-// ownRun names a part of the run directory, which servers with different state may share.
+// ownRun returns a subdirectory of the run directory. Its name holds a hash of root,
+// because several servers may share the run directory.
 func (d directories) ownRun(part string) string {
 	owner := sha256.Sum256([]byte(d.root))
 	return filepath.Join(d.run, fmt.Sprintf("%s-%x", part, owner[:4]))

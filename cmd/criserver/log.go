@@ -27,7 +27,7 @@ func configureLog(settings *config.Config) error {
 	return nil
 }
 
-// reportFatal prints the error that ends the process: plainly, unless the log is for a machine.
+// reportFatal prints the error that ends the process: as a plain line, unless the log format is JSON.
 func reportFatal(err error) {
 	if _, isJSON := logrus.StandardLogger().Formatter.(*logrus.JSONFormatter); isJSON {
 		logrus.StandardLogger().Log(logrus.FatalLevel, err)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,7 +34,7 @@ const (
 // serve runs the server until ctx ends.
 func serve(ctx context.Context, settings *config.Config) error {
 	// cri-dockerd's unit sends SIGHUP to reload, and a log reader may go away: neither may end a node's runtime.
-	// They are caught, since the plugins that we run would inherit an ignored signal.
+	// Catch them, and do not ignore them: the CNI plugins that we run would inherit an ignored signal.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE)
 
 	s := &server{settings: settings}
@@ -49,17 +50,7 @@ func serve(ctx context.Context, settings *config.Config) error {
 
 func (s *server) run(ctx context.Context) error {
 	// Any part that stops by itself stops the whole server.
-	failure := make(chan error, 1)
-	watch := func(part string, run func() error) {
-		err := run()
-		if err == nil {
-			err = errors.New("stopped unexpectedly")
-		}
-		select {
-		case failure <- fmt.Errorf("%s: %w", part, err):
-		default:
-		}
-	}
+	failure := make(firstFailure, 1)
 
 	// The workers outlive ctx, because the calls being drained depend on them.
 	workersCtx, stopWorkers := context.WithCancel(context.WithoutCancel(ctx))
@@ -67,20 +58,20 @@ func (s *server) run(ctx context.Context) error {
 	var workers sync.WaitGroup
 	workers.Go(func() { s.cni.Run(workersCtx) })
 	workers.Go(func() { s.stats.Run(workersCtx) })
-	workers.Go(func() { watch("runtime", func() error { return s.runtime.Run(workersCtx) }) })
+	workers.Go(func() { failure.report("runtime", s.runtime.Run(workersCtx)) })
 
-	go watch("streaming server", func() error { return s.streams.Serve(s.runtime.Streaming()) })
+	go func() { failure.report("streaming server", s.streams.Serve(s.runtime.Streaming())) }()
 	if s.metricsListener != nil {
 		web := s.newMetricsServer()
 		s.closers = append(s.closers, web.Close)
-		go watch("metrics server", func() error { return web.Serve(s.metricsListener) })
+		go func() { failure.report("metrics server", web.Serve(s.metricsListener)) }()
 		logrus.WithField("address", s.metricsListener.Addr().String()).Info("Serving metrics")
 	}
 	cri := grpc.NewServer(rpc.ServerOptions(s.metrics.UnaryInterceptor(), s.metrics.StreamInterceptor())...)
 	runtimeapi.RegisterRuntimeServiceServer(cri, s.runtime)
 	runtimeapi.RegisterImageServiceServer(cri, s.images)
 	for _, listener := range s.criListeners {
-		go watch("CRI server", func() error { return cri.Serve(listener) })
+		go func() { failure.report("CRI server", cri.Serve(listener)) }()
 		logrus.WithFields(logrus.Fields{"socket": listener.Addr().String(), "backend": s.settings.Backend, "version": buildVersion()}).Info("Serving CRI")
 	}
 	notifySystemd(daemon.SdNotifyReady)
@@ -95,7 +86,7 @@ func (s *server) run(ctx context.Context) error {
 	s.runtime.EndStreams()
 	if !finishesWithin(drainTimeout, cri.GracefulStop) {
 		logrus.Warnf("Cancelling the calls that did not finish within %s", drainTimeout)
-		// Stop can wait behind GracefulStop for a handler that is stuck.
+		// Run it in the background: Stop can block behind GracefulStop, which waits for a handler that is stuck.
 		go cri.Stop()
 	}
 	stopWorkers()
@@ -103,6 +94,16 @@ func (s *server) run(ctx context.Context) error {
 		logrus.Warnf("Background work did not stop within %s", workersTimeout)
 	}
 	return err
+}
+
+// firstFailure holds the error of the first part that stopped.
+type firstFailure chan error
+
+func (f firstFailure) report(part string, err error) {
+	select {
+	case f <- fmt.Errorf("%s: %w", part, cmp.Or(err, errors.New("stopped unexpectedly"))):
+	default:
+	}
 }
 
 func (s *server) newMetricsServer() *http.Server {

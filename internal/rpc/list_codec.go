@@ -16,8 +16,8 @@ import (
 // itemsField is the number of a list reply's only field.
 const itemsField = 1
 
-// listCodec encodes each listed pod and container once. kubelet asks for them every second, and an
-// item never changes: a new state is a new item.
+// listCodec caches the encoding of each listed pod and container, since kubelet asks for them every second.
+// The cache is keyed by pointer. That is safe because the core never changes an item: a new state gets a new one.
 type listCodec struct {
 	encoding.CodecV2
 	pods       encodedItems[runtimeapi.PodSandbox, *runtimeapi.PodSandbox]
@@ -36,7 +36,7 @@ func (c *listCodec) Marshal(message any) (mem.BufferSlice, error) {
 	return c.CodecV2.Marshal(message)
 }
 
-// encodedItems holds an item's encoding for as long as something else holds the item.
+// encodedItems maps weak pointers to encodings. An entry is dropped when its item is garbage-collected.
 type encodedItems[T any, M interface {
 	*T
 	proto.Message

@@ -18,7 +18,7 @@ func Inherited() ([]net.Listener, error) {
 		if err = errors.Join(err, file.Close()); err != nil {
 			return nil, fmt.Errorf("use systemd's socket %s: %w", file.Name(), err)
 		}
-		// CRI has no authentication: whoever can connect is root. Only a file has a mode to guard it.
+		// CRI has no authentication: whoever can connect is root. A TCP or abstract socket has no file mode to keep others out.
 		address := listener.Addr()
 		info, err := os.Stat(address.String())
 		if address.Network() != "unix" || err != nil {

@@ -52,7 +52,8 @@ func (g Group) CPUDetail() CPUDetail {
 		cpu.QuotaMicros, cpu.PeriodMicros = parseLimit(quota), parseNumber(period)
 	})
 	if weight := g.optional("cpu", "cpu.weight"); weight > 0 {
-		// kubelet maps shares of 2 to 262144 linearly onto weights of 1 to 10000.
+		// kubelet maps shares of 2 to 262144 linearly onto weights of 1 to 10000
+		// (getCPUWeight in Kubernetes' pkg/kubelet/cm/cgroup_manager_linux.go).
 		cpu.Shares = 2 + (weight-1)*262142/9999
 	}
 	return cpu

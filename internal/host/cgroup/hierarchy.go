@@ -20,7 +20,7 @@ const (
 	unifiedKey = ""
 )
 
-// mount is where a hierarchy shows, and which of its cgroups is at the top.
+// mount is where a hierarchy is mounted, and which of its cgroups is at the top.
 type mount struct{ point, root string }
 
 // layout maps a node's controllers to their mounts.
@@ -67,7 +67,7 @@ func Unified() bool {
 
 // RemoveEmpty removes the cgroup at a cgroupfs-style path from each hierarchy in which nothing uses it.
 func RemoveEmpty(cgroupPath string) {
-	deadline := time.Now().Add(exitPatience)
+	deadline := time.Now().Add(exitTimeout)
 	if Unified() {
 		removeGroup(filepath.Join(mountRoot, cgroupPath), deadline)
 		return
@@ -79,8 +79,8 @@ func RemoveEmpty(cgroupPath string) {
 	}
 }
 
-// exitPatience is for a killed process, which holds its cgroup for a moment after it has left the list.
-const exitPatience = time.Second
+// exitTimeout bounds the wait for a killed process. For a moment after it has left cgroup.procs, rmdir still fails with EBUSY.
+const exitTimeout = time.Second
 
 func removeGroup(dir string, deadline time.Time) {
 	for errors.Is(unix.Rmdir(dir), unix.EBUSY) && time.Now().Before(deadline) {
@@ -112,7 +112,7 @@ var hasSwap = sync.OnceValue(func() bool {
 	if !Unified() {
 		return At("/").has("memory", "memory.memsw.limit_in_bytes")
 	}
-	// The true root has no memory files, so look at its children too.
+	// The root cgroup has memory files only inside a cgroup namespace, so look at its children too.
 	if At("/").has("memory", "memory.swap.max") {
 		return true
 	}

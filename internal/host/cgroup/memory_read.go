@@ -29,7 +29,7 @@ func (g Group) memoryV1() (m Memory, err error) {
 		return Memory{}, err
 	}
 	m.Limit, m.SwapLimit = g.limit("memory", "memory.limit_in_bytes"), Unlimited
-	// This one is in memory.stat only where swap is accounted for.
+	// memory.stat has hierarchical_memsw_limit only where the kernel accounts for swap.
 	var inheritedSwapLimit uint64
 	err = g.fields("memory", "memory.stat",
 		field{"total_rss", &m.RSS}, field{"total_cache", &m.Cache}, field{"total_inactive_file", &m.InactiveFile},

@@ -26,19 +26,19 @@ const (
 type Usage struct{ Bytes, Inodes uint64 }
 
 // Walk is one count of a tree, which may change meanwhile. It counts hard links once, follows no
-// symbolic link and enters no mount. It builds no paths and holds few descriptors, so depth is no
-// obstacle. It is not safe for concurrent use.
+// symbolic link and enters no mount. It builds no paths and holds few descriptors, so a tree may be
+// deeper than PATH_MAX or the descriptor limit. It is not safe for concurrent use.
 type Walk struct {
 	device uint64
 	stack  []directory
-	// links has the names not yet seen of each file that has several.
+	// links counts, for each inode with several hard links, those not yet seen. At zero the entry is dropped, to save memory.
 	links map[uint64]uint32
 	usage Usage
 }
 
 // directory is one level of the way down.
 type directory struct {
-	// fd is -1 while the walk is far below.
+	// fd is -1 while the walk is more than openDepth levels below. leave reopens it through "..".
 	fd    int
 	inode uint64
 	// offset is where the listing goes on.

@@ -1,5 +1,8 @@
 // Package stats reports what containers and pods use. Its figures come from the kernel, never from
 // a daemon, and no call waits for a disk to be measured.
+//
+// CPU, memory and network figures are read when they are asked for. Writable layers are counted in the
+// background, within a CPU budget, and only when their container may have changed them.
 package stats
 
 import (
@@ -91,7 +94,7 @@ func (c *Collector) Track(id string, pid int, layerDir string) {
 		replaced.drop()
 	}
 	if pid != before.pid && now.layer != nil {
-		now.layer.suspect(false)
+		now.layer.markChanged(false)
 	}
 }
 
@@ -145,7 +148,7 @@ func (c *Collector) all() []tracked {
 func (c *Collector) LayerTotals() (bytes, inodes uint64) {
 	for _, t := range c.all() {
 		if t.layer != nil {
-			usage, _ := t.layer.figure()
+			usage, _ := t.layer.lastCount()
 			bytes, inodes = bytes+usage.Bytes, inodes+usage.Inodes
 		}
 	}

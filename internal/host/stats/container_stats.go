@@ -18,7 +18,8 @@ func (c *Collector) Container(container Container) *runtimeapi.ContainerStats {
 		Annotations: status.GetAnnotations(),
 	}}
 	if stats.Attributes.Metadata == nil {
-		// kubelet dereferences it, even for a container whose record was lost.
+		// A container whose record was lost has none, and kubelet would panic (makeContainerStats in
+		// Kubernetes' pkg/kubelet/stats/cri_stats_provider.go).
 		stats.Attributes.Metadata = &runtimeapi.ContainerMetadata{}
 	}
 	t := c.lookup(status.GetId())
@@ -35,7 +36,7 @@ func layerUsage(l *layer) *runtimeapi.FilesystemUsage {
 	if l == nil {
 		return &runtimeapi.FilesystemUsage{Timestamp: time.Now().UnixNano(), UsedBytes: value(0), InodesUsed: value(0)}
 	}
-	usage, measuredAt := l.figure()
+	usage, measuredAt := l.lastCount()
 	layer := &runtimeapi.FilesystemUsage{Timestamp: measuredAt.UnixNano(), UsedBytes: value(usage.Bytes), InodesUsed: value(usage.Inodes)}
 	if l.filesystem.Mountpoint != "" {
 		layer.FsId = &runtimeapi.FilesystemIdentifier{Mountpoint: l.filesystem.Mountpoint}
@@ -43,7 +44,7 @@ func layerUsage(l *layer) *runtimeapi.FilesystemUsage {
 	return layer
 }
 
-// cpuUsage gives a rate only with a meter.
+// cpuUsage leaves out the rate if meter is nil.
 func cpuUsage(group cgroup.Group, meter *cpuMeter) *runtimeapi.CpuUsage {
 	used, err := group.CPUUsage()
 	if err != nil {

@@ -8,16 +8,16 @@ import (
 	"sync/atomic"
 )
 
-// mostReaders bounds the cores that one call takes from the workloads.
-const mostReaders = 4
+// maxReaders bounds the cores that one call takes from the workloads.
+const maxReaders = 4
 
-// Each measures the items side by side, since the time goes to the kernel's work on each cgroup. It keeps their order.
+// Each measures the items in parallel, since most of the time is the kernel's work on each cgroup. It keeps their order.
 func Each[Item Container | Pod, Figures any](items []Item, measure func(Item) Figures) []Figures {
 	figures := make([]Figures, len(items))
 	var taken atomic.Int64
 	var panicked atomic.Pointer[string]
 	var readers sync.WaitGroup
-	for range min(len(items), runtime.GOMAXPROCS(0), mostReaders) {
+	for range min(len(items), runtime.GOMAXPROCS(0), maxReaders) {
 		readers.Go(func() {
 			defer func() {
 				if cause := recover(); cause != nil {
@@ -31,7 +31,7 @@ func Each[Item Container | Pod, Figures any](items []Item, measure func(Item) Fi
 	}
 	readers.Wait()
 	if cause := panicked.Load(); cause != nil {
-		panic(*cause) // On the caller's goroutine it fails one call, not the server.
+		panic(*cause) // The RPC's recovery covers only the caller's goroutine. In a reader, the panic would end the server.
 	}
 	return figures
 }

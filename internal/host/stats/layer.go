@@ -17,11 +17,11 @@ type layer struct {
 	dir        string
 	filesystem diskusage.Filesystem
 
-	// These belong to the worker.
+	// Only the worker's goroutine uses these two.
 	seen   activity
 	queued bool
 
-	// walking is held for one turn at a time. No reader of figures needs it.
+	// walking guards the three fields below, and is held for one time slice. Stats calls never take it, so they wait for no disk.
 	walking sync.Mutex
 	walk    *diskusage.Walk
 	dropped bool
@@ -30,7 +30,7 @@ type layer struct {
 	mu         sync.Mutex
 	usage      diskusage.Usage
 	measuredAt time.Time
-	// changedAt is when a change was first suspected that no walk, done or under way, is sure to see.
+	// changedAt is when the layer was first marked as changed since the last walk began, or zero.
 	changedAt time.Time
 	// staleAt is changedAt as it was when the walk under way began.
 	staleAt time.Time
@@ -41,12 +41,13 @@ type layer struct {
 func newLayer(dir string) *layer {
 	now := time.Now()
 	l := &layer{dir: dir, measuredAt: now, changedAt: now}
-	// kubelet fails a whole stats call over a mount point that has gone, so it must outlive the layer.
+	// Ask about the parent, whose mount point outlives the layer. kubelet fails a whole stats call over one
+	// that has gone (getFsInfo in Kubernetes' pkg/kubelet/stats/cri_stats_provider.go).
 	l.filesystem, _ = diskusage.FilesystemOf(filepath.Dir(dir))
 	return l
 }
 
-func (l *layer) figure() (diskusage.Usage, time.Time) {
+func (l *layer) lastCount() (diskusage.Usage, time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.usage, l.measuredAt
@@ -64,8 +65,8 @@ func (l *layer) staleness() time.Duration {
 	return 0
 }
 
-// suspect asks for a new count.
-func (l *layer) suspect(busy bool) {
+// markChanged asks for a new count.
+func (l *layer) markChanged(busy bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.changedAt.IsZero() {
@@ -80,7 +81,7 @@ func (l *layer) due() (changed, busy bool) {
 	return !l.changedAt.IsZero(), l.busy
 }
 
-// count walks until the deadline, and reports whether the walk needs another turn.
+// count walks until the deadline, and reports whether the walk needs more time.
 func (l *layer) count(deadline time.Time) (more bool) {
 	l.walking.Lock()
 	defer l.walking.Unlock()
@@ -131,7 +132,7 @@ func (l *layer) end(err error) {
 	l.staleAt = time.Time{}
 }
 
-// drop ends all counting, and waits at most one turn to do so.
+// drop ends all counting, and waits at most one time slice to do so.
 func (l *layer) drop() {
 	l.walking.Lock()
 	defer l.walking.Unlock()

@@ -89,13 +89,13 @@ func TestHugeLayerStarvesNoOther(t *testing.T) {
 	hugeDir := layerOf(t, 20_000)
 	var w worker
 	huge := []*layer{newLayer(hugeDir), newLayer(hugeDir)}
-	huge[0].suspect(true)
+	huge[0].markChanged(true)
 	small := newLayer(layerOf(t, 1))
 	for _, l := range append(huge, small) {
 		w.enqueue(l)
 	}
 	for small.queued {
-		require.True(t, w.turn())
+		require.True(t, w.runSlice())
 	}
 	assert.True(t, huge[0].queued && huge[1].queued)
 	assert.Negative(t, w.credit)
@@ -103,9 +103,9 @@ func TestHugeLayerStarvesNoOther(t *testing.T) {
 	huge[0].drop()
 	assert.Nil(t, huge[0].walk)
 	for huge[1].queued {
-		require.True(t, w.turn())
+		require.True(t, w.runSlice())
 	}
-	usage, _ := huge[1].figure()
+	usage, _ := huge[1].lastCount()
 	assert.EqualValues(t, 2, usage.Inodes)
 }
 
@@ -117,10 +117,10 @@ func TestBusyLayerGoesFirst(t *testing.T) {
 		last = newLayer(dir)
 		w.enqueue(last)
 	}
-	last.suspect(true)
+	last.markChanged(true)
 	w.enqueue(last)
 	for last.queued {
-		require.True(t, w.turn())
+		require.True(t, w.runSlice())
 	}
 	assert.Greater(t, len(w.queues[quietQueue]), 100)
 }
@@ -128,7 +128,7 @@ func TestBusyLayerGoesFirst(t *testing.T) {
 func TestChangeDuringAWalkBringsAnother(t *testing.T) {
 	l := newLayer(layerOf(t, 1))
 	require.True(t, l.count(time.Time{}))
-	l.suspect(false)
+	l.markChanged(false)
 	require.False(t, l.count(time.Now().Add(patience)))
 	changed, _ := l.due()
 	assert.True(t, changed)

@@ -12,8 +12,8 @@ import (
 const (
 	// pollEvery is how often containers are checked for signs of change.
 	pollEvery = 4 * time.Second
-	// turnTime is for how long one layer is walked before the next has its turn.
-	turnTime = 2 * time.Millisecond
+	// timeSlice is for how long one layer is walked before the worker moves on to the next.
+	timeSlice = 2 * time.Millisecond
 )
 
 // The worker's queues take turns, so neither can starve the other.
@@ -22,7 +22,7 @@ const (
 	quietQueue
 )
 
-// worker counts layers in turns, so that a huge one delays a small one by only a turn.
+// worker counts layers round-robin, so that a huge one delays a small one by only one time slice.
 type worker struct {
 	queues [2][]*layer
 	last   int
@@ -50,10 +50,10 @@ func (c *Collector) Run(ctx context.Context) {
 			}
 		}
 		// A cold disk takes time but little CPU, so the credit may outlast the interval. The interval
-		// starts after the polls and holds at least one turn, or a slow node would never count a layer.
+		// starts after the polls and holds at least one slice, or a slow node would never count a layer.
 		nextPoll := time.Now().Add(c.pollEvery)
 		for w.credit > 0 && ctx.Err() == nil {
-			if !w.turn() || time.Now().After(nextPoll) {
+			if !w.runSlice() || time.Now().After(nextPoll) {
 				break
 			}
 		}
@@ -77,8 +77,8 @@ func (w *worker) enqueue(l *layer) {
 	l.queued = l.queued || changed
 }
 
-// turn gives the next layer its turn, and reports whether there was one.
-func (w *worker) turn() bool {
+// runSlice gives the next layer one time slice, and reports whether any layer was waiting.
+func (w *worker) runSlice() bool {
 	if other := 1 - w.last; len(w.queues[other]) > 0 {
 		w.last = other
 	}
@@ -88,7 +88,7 @@ func (w *worker) turn() bool {
 	}
 	l := (*queue)[0]
 	(*queue)[0], *queue = nil, (*queue)[1:]
-	w.credit -= cpuTime(func() { l.queued = l.count(time.Now().Add(turnTime)) })
+	w.credit -= cpuTime(func() { l.queued = l.count(time.Now().Add(timeSlice)) })
 	if l.queued {
 		*queue = append(*queue, l)
 	}

@@ -50,7 +50,8 @@ func (c *Collector) Pod(pod Pod) *runtimeapi.PodSandboxStats {
 }
 
 // ownGroup returns the cgroup parent if it is this pod's alone. kubelet names such a parent after
-// the pod's UID; any other may hold strangers. A stopped sandbox leaves it to its successor.
+// the pod's UID; any other may also hold unrelated processes. A stopped sandbox does not report
+// it, because the pod's next sandbox has the same parent and would be counted twice.
 func (p Pod) ownGroup() (cgroup.Group, bool) {
 	uid, name := p.Status.GetMetadata().GetUid(), path.Base(p.Cgroup)
 	named := strings.HasSuffix(name, "pod"+uid) || strings.HasSuffix(name, "pod"+strings.ReplaceAll(uid, "-", "_")+".slice")

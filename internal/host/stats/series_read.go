@@ -16,7 +16,7 @@ import (
 // if known: cgroup v2 keeps only a weight, and runtimes differ in how they derive it.
 func (s series) cgroup(group cgroup.Group, shares int64) bool {
 	cpu, detail := group.CPUDetail(), group.MemoryDetail()
-	// These come last. If they can be read, the zeros above are not those of a vanished group.
+	// The reads above return zeros for a group that is gone. Read these two after them: if they work, the group still existed.
 	used, cpuErr := group.CPUUsage()
 	memory, memoryErr := group.Memory()
 	if cpuErr != nil || memoryErr != nil {
@@ -105,7 +105,7 @@ func (s series) processes(p *process) {
 
 func (s series) layer(l *layer) {
 	name := deviceName(cgroup.Device{Major: l.filesystem.Major, Minor: l.filesystem.Minor})
-	usage, _ := l.figure()
+	usage, _ := l.lastCount()
 	s.count(fsUsed, usage.Bytes, name)
 	if capacity, err := l.filesystem.Capacity(); err == nil {
 		s.count(fsLimit, capacity.Bytes, name)

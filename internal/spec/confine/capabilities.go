@@ -32,7 +32,8 @@ var kernelCapabilities = func() (names []string) {
 }()
 
 // Capabilities applies ALL first and single names after it, with a drop beating an add. ALL and
-// privileged mean all that this node holds. Names that the kernel does not know are ignored, as runc ignores them.
+// privileged mean all that this node holds. Names that the kernel does not know are ignored,
+// as runc ignores them (libcontainer/capabilities).
 func (n Node) Capabilities(asked *runtimeapi.Capability, privileged bool) (granted, ambient []string, err error) {
 	add, drop, wantAmbient := known(asked.GetAddCapabilities()), known(asked.GetDropCapabilities()), known(asked.GetAddAmbientCapabilities())
 	if slices.Contains(wantAmbient, allCapabilities) {

@@ -29,6 +29,7 @@ var (
 )
 
 // legacyField reads a deprecated field. Older clients still send them, and they must not be dropped.
+// Reflection avoids the deprecated getters, which the linter refuses.
 func legacyField(context proto.Message, name protoreflect.Name) string {
 	message := context.ProtoReflect()
 	return message.Get(message.Descriptor().Fields().ByName(name)).String()
@@ -93,7 +94,8 @@ func readSeccomp(path string) (string, error) {
 	if err := json.Unmarshal(text, &profile); err != nil {
 		return "", fmt.Errorf("it is not a seccomp profile: %w", err)
 	}
-	// Both daemons would run the container with no filter at all.
+	// With no syscalls either, both daemons would run the container with no filter at all
+	// (SetupSeccomp in runc's libcontainer/specconv, and setupSeccomp in moby/profiles).
 	if profile.DefaultAction == "" {
 		return "", fmt.Errorf("the profile has no defaultAction")
 	}

@@ -48,8 +48,8 @@ func NewImageLinks(reader backend.ImageFiles) *ImageLinks {
 // read runs work against the cache, and if that lacks a file, again with the image open.
 func (l *ImageLinks) read(ctx context.Context, image *backend.Image, work func(backend.Readlink) error) error {
 	entries := l.entries(image.ID)
-	cached := entries.before(func(string) (backend.Entry, error) { return backend.Entry{}, errNotCached })
-	if err := work(cached); !errors.Is(err, errNotCached) {
+	cacheOnly := entries.cached(func(string) (backend.Entry, error) { return backend.Entry{}, errNotCached })
+	if err := work(cacheOnly); !errors.Is(err, errNotCached) {
 		return err
 	}
 	select {
@@ -58,11 +58,11 @@ func (l *ImageLinks) read(ctx context.Context, image *backend.Image, work func(b
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if err := work(cached); !errors.Is(err, errNotCached) {
+	if err := work(cacheOnly); !errors.Is(err, errNotCached) {
 		return err
 	}
 	entries.trim()
-	return l.reader.ReadLinks(ctx, image, func(readlink backend.Readlink) error { return work(entries.before(readlink)) })
+	return l.reader.ReadLinks(ctx, image, func(readlink backend.Readlink) error { return work(entries.cached(readlink)) })
 }
 
 func (l *ImageLinks) entries(imageID string) *imageEntries {
@@ -77,8 +77,8 @@ func (l *ImageLinks) entries(imageID string) *imageEntries {
 	return entries
 }
 
-// before puts the cache in front of readlink.
-func (e *imageEntries) before(readlink backend.Readlink) backend.Readlink {
+// cached returns a readlink that answers from the cache where it can, and fills the cache otherwise.
+func (e *imageEntries) cached(readlink backend.Readlink) backend.Readlink {
 	return func(name string) (backend.Entry, error) {
 		e.mu.Lock()
 		entry, found := e.byPath[name]
@@ -105,8 +105,8 @@ func (e *imageEntries) trim() {
 }
 
 // followLinks returns where a path leads, as an OCI runtime resolves a mount's destination: a missing
-// file counts as a directory, and ".." stops at the root. The image has no say below a directory
-// that is covered. A path that no mount could name, such as a loop, is returned as it is.
+// file counts as a directory, and ".." stops at the root. Below a directory that a mount covers,
+// the image's links are not followed. A path that no mount could name, such as a loop, is returned as it is.
 func followLinks(spelled string, readlink backend.Readlink, covered func(dir string) bool) (string, error) {
 	reached, rest := "/", spelled
 	// inImage holds the directories passed so far whose contents are the image's.

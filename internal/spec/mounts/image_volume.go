@@ -38,7 +38,8 @@ func placeVolume(declared string, mounts []*runtimeapi.Mount, places map[string]
 			log.Warn("The image's VOLUME covers a part of the pod's mount, and what is written there goes with the container. To keep it, mount the VOLUME's own path")
 		}
 	case holder.GetReadonly():
-		// No write can be lost, and no mount point could be made in there.
+		// The VOLUME leads through a link into a read-only mount. No write can be lost there, and the
+		// runtime could not make a mount point in it, so keep the path as it was declared.
 		volume.Path = declared
 	default:
 		if err := makeDirsIn(holder.GetHostPath(), strings.TrimPrefix(volume.Path, holderPlace+"/")); err != nil {

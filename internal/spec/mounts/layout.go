@@ -35,7 +35,8 @@ func (l *ImageLinks) Lay(ctx context.Context, image *backend.Image, defaults, re
 		asked = append(asked, mount.GetContainerPath())
 	}
 	for volume := range image.Config.Volumes {
-		// Both peers drop a ".." without looking at what it follows.
+		// Docker (daemon/create_unix.go) and containerd's plugin also clean the path as text,
+		// so a ".." is dropped even after a link.
 		if volume = path.Join("/", volume); volume != "/" {
 			declared = append(declared, volume)
 		}
@@ -62,8 +63,8 @@ func (l *ImageLinks) Lay(ctx context.Context, image *backend.Image, defaults, re
 }
 
 // locate maps each path to where it leads. A mount covers the image's links below it, which a
-// VOLUME, being a copy of the image, does not. Where one mount lands can so depend on where another
-// does, and each round settles at least one more.
+// VOLUME, being a copy of the image, does not. So where one mount lands can depend on where another
+// does. locate repeats until nothing moves, and each round settles at least one more mount.
 func locate(asked, declared []string, readlink backend.Readlink) (map[string]string, error) {
 	places := map[string]string{}
 	for range len(asked) + 1 {
@@ -85,8 +86,8 @@ func locate(asked, declared []string, readlink backend.Readlink) (map[string]str
 	return places, nil
 }
 
-// moved keeps the paths that lead to, above or below another. The rest stay as they were spelled,
-// which is how NRI plugins and monitoring agents look for them.
+// moved returns the paths that must be replaced by where they lead, because that is at, above or below
+// another path. The rest stay as they were written, which is how NRI plugins and monitoring agents look for them.
 func moved(paths []string, places map[string]string) map[string]string {
 	meeting := map[string]string{}
 	for i, spelled := range paths {
@@ -105,8 +106,8 @@ func ArrangeIn(layout backend.Layout, defaults, resolved []*runtimeapi.Mount) []
 	return Arrange(move(layout, defaults), move(layout, parentsFirst(resolved)))
 }
 
-// parentsFirst sorts mounts by the depth of their paths as written, which is the order in which other runtimes mount.
-// Where two paths lead to one place, the mount on top is then the same as with those runtimes.
+// parentsFirst sorts mounts by the depth of their paths as written, as containerd's plugin does (orderedMounts in
+// internal/cri/opts). Where two paths lead to one place, the same mount then ends up on top.
 func parentsFirst(mounts []*runtimeapi.Mount) []*runtimeapi.Mount {
 	return slices.SortedStableFunc(slices.Values(mounts), func(a, b *runtimeapi.Mount) int {
 		return cmp.Compare(strings.Count(a.GetContainerPath(), "/"), strings.Count(b.GetContainerPath(), "/"))

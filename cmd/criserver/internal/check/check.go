@@ -69,7 +69,7 @@ func Run(ctx context.Context, node Node) *Report {
 	r.swap(node)
 	if facts != nil {
 		r.pauseImage(ctx, node)
-		r.strangers(ctx, node)
+		r.otherCRIPods(ctx, node)
 		r.features(facts)
 	}
 	return r

@@ -79,7 +79,7 @@ func (r *Report) pauseImage(ctx context.Context, node Node) {
 	}
 }
 
-func (r *Report) strangers(ctx context.Context, node Node) {
+func (r *Report) otherCRIPods(ctx context.Context, node Node) {
 	const check = "other-cri"
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
