@@ -2,8 +2,11 @@ package main
 
 import (
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
@@ -24,7 +27,6 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		return docker.New(docker.Options{
 			Endpoint:    settings.DockerEndpoint,
 			Owner:       dirs.root,
-			JournalDir:  filepath.Join(dirs.root, "docker-creates"),
 			SpoolBytes:  settings.DockerSpoolSize,
 			CDISpecDirs: settings.CDISpecDirs,
 			Observe:     observe,
@@ -47,6 +49,13 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		LabelKind:   settings.Pause == config.PauseAlways,
 		Observe:     observe,
 	})
+}
+
+// removeCreateJournal removes the directory in which earlier releases recorded each Docker create that was under way.
+func removeCreateJournal(dirs directories) {
+	if err := os.RemoveAll(filepath.Join(dirs.root, "docker-creates")); err != nil {
+		logrus.WithError(err).Warn("A directory that is no longer used was not removed")
+	}
 }
 
 func newCNI(settings *config.Config, dirs directories, observe backend.Observer) *network.CNI {

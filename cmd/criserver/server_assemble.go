@@ -105,6 +105,7 @@ func (s *server) assemble(ctx context.Context) error {
 	s.cni = newCNI(settings, s.dirs, s.metrics.ObserveCNI)
 	s.stats = stats.New(stats.Options{DiskBudget: settings.DiskUsageBudget})
 
+	removeCreateJournal(s.dirs)
 	daemon, err := newBackend(settings, s.dirs, s.metrics.ObserveDaemon)
 	if err != nil {
 		return err

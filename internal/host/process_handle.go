@@ -1,7 +1,6 @@
 package host
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"os"
@@ -63,18 +62,6 @@ func Signal(ctx context.Context, pid int, containerID string, signal syscall.Sig
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
 	return main.Wait(ctx)
-}
-
-// InContainer reports whether the process is in a cgroup of this container.
-func InContainer(pid int, containerID string) bool {
-	cgroups, err := os.ReadFile(procFile(pid, "cgroup"))
-	return err == nil && containerID != "" && bytes.Contains(cgroups, []byte(containerID))
-}
-
-// Alive reports whether the process is in this container, and has not exited.
-func Alive(pid int, containerID string) bool {
-	p, found := readProcess(pid)
-	return found && !p.zombie && InContainer(pid, containerID)
 }
 
 // Signal signals this process alone.

@@ -1,16 +1,13 @@
 package host
 
 import (
-	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -27,69 +24,36 @@ func KillTree(pid int, containerID string) error {
 	return kill(pid, func(pid int) bool { return InContainer(pid, containerID) })
 }
 
-// KillListed kills the container's processes until list names none. It gives up on one that is stuck
-// in the kernel, which will die as it comes out, after a number of rounds: a spell in which we do not
-// run uses none up.
-func KillListed(ctx context.Context, containerID string, list func() []int) {
-	const rounds, pause = 1000, 2 * time.Millisecond
-	for round := 0; round < rounds && ctx.Err() == nil; round++ {
-		killed := false
-		for _, pid := range list() {
-			if handle, err := OpenProcess(pid, containerID); err == nil {
-				killed = handle.Signal(unix.SIGKILL) == nil || killed
-				handle.Close()
-			}
-		}
-		if !killed {
-			return
-		}
-		time.Sleep(pause)
-	}
-}
-
-// KillRuntime kills each run of the OCI runtime that is creating or starting the container, with its descendants.
-func KillRuntime(containerID string) error { return killRuntime(containerID, "create", "start") }
-
 // KillRuntimeExecs kills each run of the OCI runtime that is starting a command in the container.
 func KillRuntimeExecs(containerID string) error { return killRuntime(containerID, "exec") }
 
-// killRuntime goes by the command line, on which a shim names the container last, and a log in its
-// bundle (NewRunc in containerd's cmd/containerd-shim-runc-v2/process/init.go).
 func killRuntime(containerID string, verbs ...string) error {
-	if containerID == "" {
-		return nil
-	}
 	processes, err := listProcesses()
 	for _, p := range processes {
-		args := commandLine(p.pid)
-		if args[len(args)-1] == containerID && slices.ContainsFunc(args, func(arg string) bool { return slices.Contains(verbs, arg) }) &&
-			slices.ContainsFunc(args, func(arg string) bool { return strings.HasSuffix(arg, "/"+containerID+"/log.json") }) {
-			err = errors.Join(err, kill(p.pid, func(int) bool { return true }))
+		if runsRuntime(commandLine(p.PID), containerID, verbs) {
+			err = errors.Join(err, kill(p.PID, func(int) bool { return true }))
 		}
 	}
 	return err
 }
 
-// commandLine returns one empty word for a process that has ended, or is outside the node's mount
-// namespace. Reading a container's would hang while that waits for a page of a dead filesystem.
-func commandLine(pid int) []string {
-	own, _ := os.Readlink("/proc/self/ns/mnt")
-	if its, _ := os.Readlink(procFile(pid, "ns/mnt")); its != own {
-		return []string{""}
-	}
-	cmdline, _ := os.ReadFile(procFile(pid, "cmdline"))
-	return strings.Split(strings.TrimSuffix(string(cmdline), "\x00"), "\x00")
+// runsRuntime recognises the command line on which a shim runs the OCI runtime. It names the container
+// last, and a log in its bundle (NewRunc in containerd's cmd/containerd-shim-runc-v2/process/init.go).
+func runsRuntime(args []string, containerID string, verbs []string) bool {
+	return containerID != "" && len(args) > 0 && args[len(args)-1] == containerID &&
+		slices.ContainsFunc(args, func(arg string) bool { return slices.Contains(verbs, arg) }) &&
+		slices.ContainsFunc(args, func(arg string) bool { return strings.HasSuffix(arg, "/"+containerID+"/log.json") })
 }
 
-// KillChildless kills the processes that have no live child, and are chosen.
+// KillChildless kills the chosen processes that have no live child. args is nil for a process in a container.
 func KillChildless(chosen func(pid int, args []string) bool) error {
 	processes, err := listProcesses()
 	parents := map[int]bool{}
 	for _, p := range processes {
-		parents[p.parent] = parents[p.parent] || !p.zombie
+		parents[p.PPID] = parents[p.PPID] || p.State != zombie
 	}
 	for _, p := range processes {
-		if parents[p.pid] || !chosen(p.pid, commandLine(p.pid)) {
+		if parents[p.PID] || !chosen(p.PID, commandLine(p.PID)) {
 			continue
 		}
 		if handle := open(p); handle != nil {
@@ -113,10 +77,10 @@ func kill(root int, inContainer func(pid int) bool) error {
 		}
 		before := len(stopped)
 		for _, member := range relatives(processes, family, inContainer) {
-			if seen[member.pid] {
+			if seen[member.PID] {
 				continue
 			}
-			seen[member.pid] = true
+			seen[member.PID] = true
 			if handle := open(member); handle != nil {
 				errs = append(errs, send(handle, unix.SIGSTOP))
 				stopped = append(stopped, handle)
@@ -133,18 +97,18 @@ func kill(root int, inContainer func(pid int) bool) error {
 }
 
 // relatives returns the processes that are in family or tied to one that is, and adds them to it.
-func relatives(processes []process, family map[int]bool, inContainer func(pid int) bool) []process {
-	var found []process
+func relatives(processes []procfs.ProcStat, family map[int]bool, inContainer func(pid int) bool) []procfs.ProcStat {
+	var found []procfs.ProcStat
 	judged := map[int]bool{}
 	for grew := true; grew; {
 		grew = false
 		for _, p := range processes {
-			if judged[p.pid] || !family[p.pid] && !family[p.parent] && !family[p.group] && !family[p.session] {
+			if judged[p.PID] || !family[p.PID] && !family[p.PPID] && !family[p.PGRP] && !family[p.Session] {
 				continue
 			}
-			judged[p.pid] = true
-			if inContainer(p.pid) {
-				family[p.pid], grew = true, true
+			judged[p.PID] = true
+			if inContainer(p.PID) {
+				family[p.PID], grew = true, true
 				found = append(found, p)
 			}
 		}
@@ -153,12 +117,12 @@ func relatives(processes []process, family map[int]bool, inContainer func(pid in
 }
 
 // open returns a handle, backed by a pidfd, or nil if the PID no longer names the listed process.
-func open(listed process) *os.Process {
-	handle, err := os.FindProcess(listed.pid)
+func open(listed procfs.ProcStat) *os.Process {
+	handle, err := os.FindProcess(listed.PID)
 	if err != nil {
 		return nil
 	}
-	if now, ok := readProcess(listed.pid); !ok || now.started != listed.started {
+	if now, err := Stat(listed.PID); err != nil || now.Starttime != listed.Starttime {
 		_ = handle.Release()
 		return nil
 	}
@@ -171,46 +135,3 @@ func send(handle *os.Process, sig unix.Signal) error {
 	}
 	return nil
 }
-
-type process struct {
-	pid, parent, group, session int
-	// started, in clock ticks since boot, tells a process from a later one with its PID.
-	started string
-	zombie  bool
-}
-
-func listProcesses() ([]process, error) {
-	entries, err := os.ReadDir("/proc")
-	if err != nil {
-		return nil, fmt.Errorf("list processes: %w", err)
-	}
-	var processes []process
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			if p, ok := readProcess(pid); ok {
-				processes = append(processes, p)
-			}
-		}
-	}
-	return processes, nil
-}
-
-func readProcess(pid int) (process, bool) {
-	stat, err := os.ReadFile(procFile(pid, "stat"))
-	if err != nil {
-		return process{}, false
-	}
-	// The command's name comes first, in parentheses, and may hold any text.
-	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-	const state, parent, group, session, started = 0, 1, 2, 3, 19
-	if len(fields) <= started {
-		return process{}, false
-	}
-	number := func(field int) int {
-		n, _ := strconv.Atoi(string(fields[field]))
-		return n
-	}
-	return process{pid, number(parent), number(group), number(session), string(fields[started]), string(fields[state]) == "Z"}, true
-}
-
-func procFile(pid int, name string) string { return "/proc/" + strconv.Itoa(pid) + "/" + name }

@@ -1,5 +1,11 @@
 // Package containerd runs containers and keeps images through containerd's native API. It builds
 // its own OCI specs and never calls containerd's CRI plugin.
+//
+// containerd keeps a container's record apart from its task, the running process, and forgets how a
+// task ended once that is deleted. So a start saves a taskInfo in the container's directory, one
+// goroutine waits for each task's exit, and the task is deleted only after the core has saved that exit.
+//
+// The files named bypass_* hold all that does not go through the API. bypass.go lists it.
 package containerd
 
 import (
@@ -15,6 +21,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/host/cgroup"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
@@ -51,7 +58,6 @@ type Options struct {
 // Backend is a backend.Backend and a backend.ImageStore over one containerd.
 type Backend struct {
 	options  Options
-	socket   string
 	handlers map[string]Handler
 	node     ocispec.Node
 
@@ -59,9 +65,10 @@ type Backend struct {
 	life  context.Context
 	close context.CancelFunc
 
-	// client is not probed, and dials only when it is first used.
-	client  *connection
-	current atomic.Pointer[connection]
+	api *containerdapi.Client
+	// connection is nil until Connect has succeeded.
+	connection atomic.Pointer[connection]
+	// changed is the core's callback from the latest Watch.
 	changed atomic.Pointer[func(id string)]
 
 	mu         sync.Mutex
@@ -69,9 +76,11 @@ type Backend struct {
 	// leases are those that a call of this process is using.
 	leases map[string]struct{}
 
-	rescuing  sync.Once
-	shims     shimGates
-	manifests manifestCache
+	watchingOutputs sync.Once
+	shims           shimGates
+	// manifests caches what the image records' targets mean, so that only the list of names, which other
+	// tools may change at any time, is read anew. The map is replaced, never changed.
+	manifests atomic.Pointer[manifestsByTarget]
 	// scratchDir prepares the directory for short-lived FIFOs and mounts, once.
 	scratchDir func() (string, error)
 }
@@ -99,16 +108,16 @@ func New(options Options) (*Backend, error) {
 	}
 	b := &Backend{
 		options:    options,
-		socket:     socket,
 		handlers:   handlers,
-		node:       ocispec.Node{Namespace: options.Namespace, Unified: cgroup.Unified(), Swap: cgroup.HasSwap(), CDISpecDirs: options.CDISpecDirs},
+		node:       ocispec.Node{Namespace: options.Namespace, Unified: cgroup.Unified(), CDISpecDirs: options.CDISpecDirs},
 		containers: map[string]*container{},
 		leases:     map[string]struct{}{},
 		scratchDir: freshDir(filepath.Join(options.RunDir, "scratch")),
 	}
-	if b.client, err = b.dial(); err != nil {
+	if b.api, err = containerdapi.New(containerdapi.Address{Socket: socket, Namespace: options.Namespace}, options.Observe); err != nil {
 		return nil, err
 	}
+	b.manifests.Store(&manifestsByTarget{})
 	b.life, b.close = context.WithCancel(context.Background())
 	return b, nil
 }
@@ -121,6 +130,6 @@ func (*Backend) Traits() backend.Traits {
 // Close implements backend.Daemon.
 func (b *Backend) Close() error {
 	b.close()
-	b.current.Store(nil)
-	return b.client.Close()
+	b.connection.Store(nil)
+	return b.api.Close()
 }

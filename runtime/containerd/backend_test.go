@@ -1,18 +1,12 @@
 package containerd
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/containerd/errdefs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -49,22 +43,6 @@ func TestSandboxedHandlers(t *testing.T) {
 		{Type: "io.containerd.kata.v2"}:                               true,
 	} {
 		assert.Equal(t, want, handler.sandboxed(), handler)
-	}
-}
-
-func TestFailureKeepsTheClass(t *testing.T) {
-	for err, want := range map[error]codes.Code{
-		status.Error(codes.NotFound, "no task"):                                codes.NotFound,
-		fmt.Errorf("snapshot: %w", errdefs.ErrNotFound):                        codes.NotFound,
-		fmt.Errorf("dial: %w", errdefs.ErrUnavailable):                         codes.Unavailable,
-		status.Error(codes.Canceled, "grpc: the client connection is closing"): codes.Unavailable,
-		status.Error(codes.Unknown, "write meta.db: no space left on device"):  codes.ResourceExhausted,
-		context.DeadlineExceeded:                                               codes.DeadlineExceeded,
-		errors.New("runc failed"):                                              codes.Unknown,
-	} {
-		wrapped := failure("act", err)
-		assert.Equal(t, want, errclass.Code(wrapped), err)
-		assert.NotContains(t, wrapped.Error(), "rpc error")
 	}
 }
 

@@ -17,6 +17,8 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 	"github.com/criserver/criserver/internal/state"
 )
@@ -38,24 +40,26 @@ const (
 	stdoutSpool  = "stdout"
 	stderrSpool  = "stderr"
 	terminalFIFO = "terminal"
-	// undoingFile marks a task that never ran and is being killed, so that its exit is not the container's.
+	// undoingFile marks a task that never ran and that we are killing. Its exit must not be reported as
+	// the container's, even after our restart.
 	undoingFile = "undoing"
 	imagesDir   = "images"
 	volumesDir  = "volumes"
 
-	launchNote state.JSONFile[launch] = "launch.json"
-	exitNote   state.JSONFile[exit]   = "exit.json"
+	taskFile state.JSONFile[taskInfo] = "launch.json"
+	exitFile state.JSONFile[exit]     = "exit.json"
 )
 
-// A container is what we remember of one, to spare the daemon. All of it can be read again from the
-// daemon and from dir.
+// A container is our handle on one of containerd's. All that it holds can be read again from the daemon
+// and from dir.
 type container struct {
 	id, dir string
 	// restore reads the directory on first use.
 	restore sync.Once
-	// reaping is held while the task is being deleted.
-	reaping *semaphore.Weighted
+	// deletingTask is held while the task is being deleted.
+	deletingTask *semaphore.Weighted
 
+	// sawOOM is set once containerd has sent an OOM event for the task.
 	sawOOM atomic.Bool
 	// interrupted is set once a start has been undone.
 	interrupted atomic.Bool
@@ -65,45 +69,47 @@ type container struct {
 	stopCreating atomic.Pointer[context.CancelFunc]
 
 	mu sync.Mutex
-	knowledge
+	cache
 	// copies are by the name of their spool.
 	copies map[string]*spoolCopy
 }
 
-// knowledge holds pointers to values that never change. Nil means not known.
-type knowledge struct {
-	plan   *plan
-	launch *launch
-	exit   *exit
+// A cache spares requests and file reads. Its pointers lead to values that never change, so a copy is
+// safe to use without the lock. Nil means not known.
+type cache struct {
+	settings *settings
+	task     *taskInfo
+	exit     *exit
 	// rootfs is kept from the create to the start.
 	rootfs []mount.Mount
-	// drained is set once all output is in the spool, and reaped once we have deleted the task.
-	drained, reaped bool
+	// drained is set once all output is in the spool, and taskDeleted once we have deleted the task.
+	drained, taskDeleted bool
 }
 
-// A plan is the part of a container's record that later calls need.
-type plan struct {
+// settings are the parts of a container's record and spec that the calls after its create need.
+type settings struct {
 	process     *specs.Process
 	podID       string
 	snapshotter string
-	cgroupsPath string
-	mountLabel  string
-	joinID      string
-	joinPID     int
-	pause       bool
-	sandboxed   bool
-	stdin       bool
-	stdinOnce   bool
+	// onHost is where the kernel has the container. It says nothing of the processes in a sandbox.
+	onHost     host.Container
+	mountLabel string
+	joinID     string
+	joinPID    int
+	pause      bool
+	sandboxed  bool
+	stdin      bool
+	stdinOnce  bool
 }
 
-func newPlan(record *containersapi.Container, spec *specs.Spec) *plan {
+func newSettings(record *containersapi.Container, spec *specs.Spec) *settings {
 	labels := record.GetLabels()
 	flag := func(name string) bool { return labels[name] == strconv.FormatBool(true) }
-	p := &plan{
+	s := &settings{
 		process:     spec.Process,
 		podID:       spec.Annotations[ocispec.AnnotationSandboxID],
 		snapshotter: record.GetSnapshotter(),
-		cgroupsPath: spec.Linux.CgroupsPath,
+		onHost:      host.ContainerAt(record.GetID(), spec.Linux.CgroupsPath),
 		mountLabel:  spec.Linux.MountLabel,
 		joinID:      labels[labelJoin],
 		pause:       labels[backend.LabelRole] == backend.RolePause,
@@ -113,55 +119,56 @@ func newPlan(record *containersapi.Container, spec *specs.Spec) *plan {
 	}
 	for _, namespace := range spec.Linux.Namespaces {
 		if namespace.Type == specs.PIDNamespace {
-			_, _ = fmt.Sscanf(namespace.Path, "/proc/%d/ns/pid", &p.joinPID)
+			_, _ = fmt.Sscanf(namespace.Path, "/proc/%d/ns/pid", &s.joinPID)
 		}
 	}
-	return p
+	return s
 }
 
 func (c *container) path(name ...string) string {
 	return filepath.Join(c.dir, filepath.Join(name...))
 }
 
-func (c *container) snapshot() knowledge {
+func (c *container) cached() cache {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.knowledge
+	return c.cache
 }
 
-func (c *container) learn(change func(*knowledge)) {
+func (c *container) updateCache(change func(*cache)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	change(&c.knowledge)
+	change(&c.cache)
 }
 
-// track returns our memory of a container. The first use after a restart resumes its terminal and
-// the wait for its exit, neither of which needs the daemon.
+// track returns the handle on a container. The first use after our restart resumes the copy of its
+// terminal and the wait for its exit, neither of which needs the daemon.
 func (b *Backend) track(ref backend.Ref) *container {
 	id := cmp.Or(ref.ID, ref.Key)
 	b.mu.Lock()
 	c := b.containers[id]
 	if c == nil {
-		c = &container{id: id, dir: ref.Dir, reaping: semaphore.NewWeighted(1)}
+		c = &container{id: id, dir: ref.Dir, deletingTask: semaphore.NewWeighted(1)}
 		b.containers[id] = c
 	}
 	b.mu.Unlock()
 	c.restore.Do(func() {
-		b.rescuing.Do(func() { go b.rescueOutputs() })
-		started, ended := launchNote.Load(c.dir), exitNote.Load(c.dir)
-		c.learn(func(k *knowledge) { k.launch, k.exit = started, ended })
+		b.watchingOutputs.Do(func() { go b.watchShimOutputs() })
+		started, ended := taskFile.Load(c.dir), exitFile.Load(c.dir)
+		c.updateCache(func(cached *cache) { cached.task, cached.exit = started, ended })
 		if started != nil && ended == nil {
 			if started.Terminal {
 				// The FIFO is gone if the container was released.
 				_ = c.copyTerminal(b.life)
 			}
-			b.await(c)
+			b.startExitWait(c)
 		}
 	})
 	return c
 }
 
-func (b *Backend) known(id string) *container {
+// tracked returns nil for a container that no call has named yet.
+func (b *Backend) tracked(id string) *container {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.containers[id]
@@ -174,33 +181,32 @@ func (b *Backend) forget(c *container) {
 	delete(b.containers, c.id)
 }
 
-// open returns the connection, a container of ours and its plan.
-func (b *Backend) open(ctx context.Context, ref backend.Ref) (*connection, *container, *plan, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, nil, nil, err
+// open returns the handle on a container of ours, and its settings.
+func (b *Backend) open(ctx context.Context, ref backend.Ref) (*container, *settings, error) {
+	if _, err := b.connected(); err != nil {
+		return nil, nil, err
 	}
 	c := b.track(ref)
-	if p := c.snapshot().plan; p != nil {
-		return daemon, c, p, nil
+	if s := c.cached().settings; s != nil {
+		return c, s, nil
 	}
-	record, spec, err := b.record(ctx, daemon, c.id)
+	record, spec, err := b.record(ctx, c.id)
 	if err != nil {
-		if absent(err) {
+		if containerdapi.IsNotFound(err) {
 			b.forget(c)
 		}
-		return nil, nil, nil, err
+		return nil, nil, err
 	}
-	p := newPlan(record, spec)
-	c.learn(func(k *knowledge) { k.plan = p })
-	return daemon, c, p, nil
+	s := newSettings(record, spec)
+	c.updateCache(func(cached *cache) { cached.settings = s })
+	return c, s, nil
 }
 
 // record reads a container from the daemon. One that is not ours does not exist.
-func (b *Backend) record(ctx context.Context, daemon *connection, id string) (*containersapi.Container, *specs.Spec, error) {
-	reply, err := daemon.records.Get(ctx, &containersapi.GetContainerRequest{ID: id})
+func (b *Backend) record(ctx context.Context, id string) (*containersapi.Container, *specs.Spec, error) {
+	reply, err := b.api.Records.Get(ctx, &containersapi.GetContainerRequest{ID: id})
 	if err != nil {
-		return nil, nil, failure("read container "+id, err)
+		return nil, nil, containerdapi.Failure("read container "+id, err)
 	}
 	record := reply.GetContainer()
 	if record.GetLabels()[backend.LabelOwner] != b.options.Owner {
@@ -213,13 +219,9 @@ func (b *Backend) record(ctx context.Context, daemon *connection, id string) (*c
 	return record, spec, nil
 }
 
-// Describe implements backend.Backend.
+// Describe implements backend.Containers.
 func (b *Backend) Describe(ctx context.Context, ref backend.Ref) ([]byte, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
-	record, spec, err := b.record(ctx, daemon, cmp.Or(ref.ID, ref.Key))
+	record, spec, err := b.record(ctx, cmp.Or(ref.ID, ref.Key))
 	if err != nil {
 		return nil, err
 	}

@@ -2,14 +2,10 @@ package containerd
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"io"
-	"os"
 	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
-	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -21,20 +17,20 @@ const attachLinger = time.Second
 // closedInputAfter is how long an attach looks for a reader of stdin before it takes that for closed.
 const closedInputAfter = 5 * time.Second
 
-// Attach implements backend.Backend. The shim holds stdin open itself, so a container's input
+// Attach implements backend.Commands. The shim holds stdin open itself, so a container's input
 // outlasts an attach, and our restart.
 func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.Streams, tap backend.Tap) error {
-	daemon, c, p, err := b.open(ctx, ref)
+	c, s, err := b.open(ctx, ref)
 	if err != nil {
 		return err
 	}
 	session, cancel := context.WithCancel(ctx)
 	defer cancel()
 	output := tap(session, streams.Stdout, streams.Stderr)
-	if p.process.Terminal {
-		go daemon.followSize(session, c.id, "", streams.Resize)
+	if s.process.Terminal {
+		go b.followSize(session, c.id, "", streams)
 	}
-	if streams.Stdin == nil || !p.stdin {
+	if streams.Stdin == nil || !s.stdin {
 		return <-output
 	}
 	stdin, err := openInput(session, c.path(stdinFIFO), closedInputAfter)
@@ -49,11 +45,11 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 		_, _ = io.Copy(stdin, streams.Stdin)
 	}()
 	// Closing a terminal's input would hang it up.
-	closes := p.stdinOnce && !p.process.Terminal
+	closes := s.stdinOnce && !s.process.Terminal
 	endInput := func() {
 		_ = stdin.Close()
 		if closes {
-			go daemon.closeInput(ctx, c.id, "")
+			go b.closeInput(ctx, c.id, "")
 		}
 	}
 	select {
@@ -77,46 +73,13 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 }
 
 // closeInput makes the shim let go of a process's stdin, which then ends.
-func (daemon *connection) closeInput(ctx context.Context, id, execID string) {
+func (b *Backend) closeInput(ctx context.Context, id, execID string) {
 	// It fails only where the process or the daemon is gone, which the wait reports.
-	_, _ = daemon.tasks.CloseIO(context.WithoutCancel(ctx), &tasksapi.CloseIORequest{ContainerID: id, ExecID: execID, Stdin: true})
+	_, _ = b.api.Tasks.CloseIO(context.WithoutCancel(ctx), &tasksapi.CloseIORequest{ContainerID: id, ExecID: execID, Stdin: true})
 }
 
-func (daemon *connection) followSize(ctx context.Context, id, execID string, sizes <-chan backend.TerminalSize) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case size, open := <-sizes:
-			if !open {
-				return
-			}
-			_, _ = daemon.tasks.ResizePty(ctx, &tasksapi.ResizePtyRequest{ContainerID: id, ExecID: execID, Width: uint32(size.Width), Height: uint32(size.Height)})
-		}
-	}
-}
-
-func makeFIFO(path string) error {
-	if err := unix.Mkfifo(path, 0o600); err != nil {
-		return fmt.Errorf("make the FIFO %s: %w", path, err)
-	}
-	return nil
-}
-
-// openInput opens a FIFO once the shim, which does so in the background, is reading it. What is
-// written before then could be lost.
-func openInput(ctx context.Context, path string, limit time.Duration) (fifo *os.File, err error) {
-	poll(ctx, limit, func() bool {
-		fifo, err = os.OpenFile(path, os.O_WRONLY|unix.O_NONBLOCK, 0)
-		return !errors.Is(err, unix.ENXIO)
+func (b *Backend) followSize(ctx context.Context, id, execID string, streams backend.Streams) {
+	streams.FollowResizes(ctx, func(size backend.TerminalSize) {
+		_, _ = b.api.Tasks.ResizePty(ctx, &tasksapi.ResizePtyRequest{ContainerID: id, ExecID: execID, Width: uint32(size.Width), Height: uint32(size.Height)})
 	})
-	return fifo, err
-}
-
-// readNow reads what a FIFO holds, whatever its deadline.
-func readNow(fifo *os.File, buffer []byte) (n int) {
-	if raw, err := fifo.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), buffer) })
-	}
-	return max(n, 0)
 }

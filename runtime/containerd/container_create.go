@@ -16,46 +16,47 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
-// CreatePause implements backend.Backend.
+// CreatePause implements backend.Containers.
 func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string, error) {
-	making, err := b.begin(ctx, &pause.Process, backend.RolePause)
+	create, err := b.newCreation(ctx, &pause.Process, backend.RolePause)
 	if err != nil {
 		return "", err
 	}
-	spec, err := b.node.Pause(ctx, pause, making.handler.sandboxed())
+	spec, err := b.node.Pause(ctx, pause, create.handler.sandboxed())
 	if err != nil {
 		return "", err
 	}
-	if err := making.commit(ctx, spec); err != nil {
+	if err := create.commit(ctx, spec); err != nil {
 		return "", err
 	}
-	return making.id, nil
+	return create.id, nil
 }
 
-// Create implements backend.Backend.
+// Create implements backend.Containers.
 func (b *Backend) Create(ctx context.Context, request *backend.Container) (string, error) {
 	return b.CreateEdited(ctx, request, func(*specs.Spec) error { return nil })
 }
 
 // CreateEdited implements backend.SpecEditor.
 func (b *Backend) CreateEdited(ctx context.Context, request *backend.Container, edit func(*specs.Spec) error) (string, error) {
-	making, err := b.begin(ctx, &request.Process, backend.RoleContainer)
+	create, err := b.newCreation(ctx, &request.Process, backend.RoleContainer)
 	if err != nil {
 		return "", err
 	}
 	config := request.Config
-	making.flag(labelStdin, config.GetStdin())
-	making.flag(labelStdinOnce, config.GetStdinOnce())
+	create.flag(labelStdin, config.GetStdin())
+	create.flag(labelStdinOnce, config.GetStdinOnce())
 	if request.JoinID != "" {
-		making.labels[labelJoin] = request.JoinID
+		create.labels[labelJoin] = request.JoinID
 	}
-	if err := making.makeStreams(config.GetStdin(), config.GetTty()); err != nil {
+	if err := create.makeStreams(config.GetStdin(), config.GetTty()); err != nil {
 		return "", err
 	}
-	mounts, err := making.provideMounts(ctx, request.Mounts, request.Layout.Volumes)
+	mounts, err := create.provideMounts(ctx, request.Mounts, request.Layout.Volumes)
 	if err != nil {
 		return "", err
 	}
@@ -66,27 +67,26 @@ func (b *Backend) CreateEdited(ctx context.Context, request *backend.Container, 
 	if err := edit(spec); err != nil {
 		return "", err
 	}
-	if err := making.commit(ctx, spec); err != nil {
+	if err := create.commit(ctx, spec); err != nil {
 		return "", err
 	}
-	return making.id, nil
+	return create.id, nil
 }
 
 // A creation is a container in the making.
 type creation struct {
 	*container
 	backend *Backend
-	daemon  *connection
 	request *backend.Process
 	handler Handler
 	image   *manifest
 	labels  map[string]string
-	// afterRecord makes the snapshots that the record refers to, and so keeps from collection.
+	// afterRecord makes the snapshots of image volumes, once the record exists to hold them.
 	afterRecord []func(context.Context) error
 }
 
-func (b *Backend) begin(ctx context.Context, request *backend.Process, role string) (*creation, error) {
-	daemon, err := b.daemon()
+func (b *Backend) newCreation(ctx context.Context, request *backend.Process, role string) (*creation, error) {
+	current, err := b.connected()
 	if err != nil {
 		return nil, err
 	}
@@ -94,26 +94,26 @@ func (b *Backend) begin(ctx context.Context, request *backend.Process, role stri
 	if err != nil {
 		return nil, err
 	}
-	image, err := b.manifestByID(ctx, daemon, request.Image.ID)
+	image, err := b.manifestByID(ctx, request.Image.ID)
 	if err != nil {
 		return nil, err
 	}
-	making := &creation{
-		container: b.track(request.Ref), backend: b, daemon: daemon,
+	create := &creation{
+		container: b.track(request.Ref), backend: b,
 		request: request, handler: handler, image: image, labels: recordLabels(request.Labels),
 	}
-	if making.snapshot().launch != nil {
-		// A pod's directory outlives a pause container that failed.
-		making.forgetTask()
+	if create.cached().task != nil {
+		// These files are of an earlier pause container that failed: it shares its directory with the pod.
+		create.forgetTask()
 	}
-	making.labels[backend.LabelOwner] = b.options.Owner
-	making.labels[backend.LabelRole] = role
-	making.flag(labelSandboxed, handler.sandboxed())
-	// The plugin would adopt a container with this label.
-	if b.options.LabelKind && !daemon.criPlugin {
-		making.labels[labelKind] = map[string]string{backend.RolePause: "sandbox", backend.RoleContainer: "container"}[role]
+	create.labels[backend.LabelOwner] = b.options.Owner
+	create.labels[backend.LabelRole] = role
+	create.flag(labelSandboxed, handler.sandboxed())
+	// containerd's CRI plugin would adopt a container with this label, so it is set only while that is off.
+	if b.options.LabelKind && !current.criPlugin {
+		create.labels[labelKind] = map[string]string{backend.RolePause: "sandbox", backend.RoleContainer: "container"}[role]
 	}
-	return making, nil
+	return create, nil
 }
 
 // recordLabels leaves out the labels that containerd would act on, and those too long for it. The
@@ -134,8 +134,8 @@ func (m *creation) flag(label string, set bool) {
 	}
 }
 
-// commit writes the record before the snapshots that it names. That needs no lease, and whatever a
-// crash leaves goes with the record.
+// commit writes the record before the snapshots that it names. The record then keeps them from the
+// garbage collector, so no lease is needed, and whatever a crash leaves is removed with the record.
 func (m *creation) commit(ctx context.Context, spec *specs.Spec) error {
 	record := &containersapi.Container{
 		ID:          m.id,
@@ -161,14 +161,14 @@ func (m *creation) commit(ctx context.Context, spec *specs.Spec) error {
 			return fmt.Errorf("encode the runtime's options: %w", err)
 		}
 	}
-	if _, err := m.daemon.records.Create(ctx, &containersapi.CreateContainerRequest{Container: record}); err != nil {
-		return failure("create the container in containerd", err)
+	if _, err := m.backend.api.Records.Create(ctx, &containersapi.CreateContainerRequest{Container: record}); err != nil {
+		return containerdapi.Failure("create the container in containerd", err)
 	}
 	layer := snapshotRequest{snapshotter: m.handler.Snapshotter, key: m.id, image: m.image, writable: true}
 	if len(uids) > 0 {
 		layer.options = append(layer.options, client.WithUserNSRemapperLabels(uids, gids))
 	}
-	rootfs, err := m.backend.makeSnapshot(ctx, m.daemon, layer)
+	rootfs, err := m.backend.makeSnapshot(ctx, layer)
 	if err != nil {
 		return err
 	}
@@ -177,7 +177,7 @@ func (m *creation) commit(ctx context.Context, spec *specs.Spec) error {
 			return err
 		}
 	}
-	m.learn(func(k *knowledge) { k.plan, k.rootfs = newPlan(record, spec), rootfs })
+	m.updateCache(func(cached *cache) { cached.settings, cached.rootfs = newSettings(record, spec), rootfs })
 	return nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -18,19 +19,20 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 // An execution is one command in a container.
 type execution struct {
-	daemon    *connection
-	sandboxed bool
-	request   *tasksapi.ExecProcessRequest
-	streams   backend.Streams
-	fifos     []string
-	outputs   []*outputPump
-	// ended gets the result of a wait that is sent beside the start.
+	backend         *Backend
+	sandboxed       bool
+	containerID, id string
+	streams         backend.Streams
+	request         *tasksapi.ExecProcessRequest
+	fifos           []string
+	outputs         []*outputPump
+	// ended gets the result of the wait, which is sent without waiting for the answer to the start.
 	ended chan execResult
 }
 
@@ -39,21 +41,21 @@ type execResult struct {
 	err  error
 }
 
-// Exec implements backend.Backend. A command that has exited by the deadline is no timeout, even if
+// Exec implements backend.Commands. A command that has exited by the deadline is no timeout, even if
 // its output ends only afterwards.
 func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams, created func(execID string)) (int, error) {
-	daemon, c, p, err := b.open(ctx, ref)
+	c, s, err := b.open(ctx, ref)
 	if err != nil {
 		return 0, err
 	}
-	if c.snapshot().exit != nil || len(p.process.Args) == 0 {
+	if c.cached().exit != nil || len(s.process.Args) == 0 {
 		return 0, errclass.WrongState.Errorf("container %s has exited", c.id)
 	}
 	scratch, err := b.scratchDir()
 	if err != nil {
 		return 0, err
 	}
-	process := *p.process
+	process := *s.process
 	process.Args, process.Terminal = command, false
 	if streams.TTY {
 		ocispec.UseTerminal(&process)
@@ -62,10 +64,9 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	if err != nil {
 		return 0, fmt.Errorf("encode the command: %w", err)
 	}
-	e := &execution{daemon: daemon, sandboxed: p.sandboxed, streams: streams, request: &tasksapi.ExecProcessRequest{
-		ContainerID: c.id, ExecID: "exec-" + rand.Text(), Spec: encoded, Terminal: streams.TTY,
-	}}
-	created(e.request.GetExecID())
+	e := &execution{backend: b, sandboxed: s.sandboxed, containerID: c.id, id: "exec-" + rand.Text(), streams: streams}
+	e.request = &tasksapi.ExecProcessRequest{ContainerID: c.id, ExecID: e.id, Spec: encoded, Terminal: streams.TTY}
+	created(e.id)
 	code, err := e.run(ctx, scratch)
 	go e.delete(ctx)
 	if err != nil && ctx.Err() != nil {
@@ -87,7 +88,7 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 	end := <-e.ended
 	finish := (*outputPump).processEnded
 	if end.err != nil {
-		abort(failure("wait for the command", end.err))
+		abort(containerdapi.Failure("wait for the command", end.err))
 		e.kill(ctx, pid)
 		finish = (*outputPump).abandon
 	}
@@ -105,36 +106,35 @@ func (e *execution) run(ctx context.Context, scratch string) (int, error) {
 
 // start is not cut short by a cancellation, or there could be a process whose PID we never learn.
 func (e *execution) start(ctx context.Context, scratch string) (int, error) {
-	// Both ends have them open by the time this returns.
+	// The FIFOs need no names once this returns, because both ends have them open by then.
 	defer func() {
 		for _, fifo := range e.fifos {
 			_ = os.Remove(fifo)
 		}
 	}()
-	if err := e.makeStreams(filepath.Join(scratch, e.request.GetExecID())); err != nil {
+	if err := e.makeStreams(filepath.Join(scratch, e.id)); err != nil {
 		return 0, err
 	}
-	if _, err := e.daemon.tasks.Exec(ctx, e.request); err != nil {
-		return 0, failure("prepare the command", err)
+	if _, err := e.backend.api.Tasks.Exec(ctx, e.request); err != nil {
+		return 0, containerdapi.Failure("prepare the command", err)
 	}
-	id, execID := e.request.GetContainerID(), e.request.GetExecID()
 	e.ended = make(chan execResult, 1)
 	go func() {
-		reply, err := e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: id, ExecID: execID})
+		reply, err := e.backend.api.Wait(ctx, e.containerID, e.id)
 		e.ended <- execResult{int(reply.GetExitStatus()), err}
 	}()
-	reply, err := e.daemon.tasks.Start(context.WithoutCancel(ctx), &tasksapi.StartRequest{ContainerID: id, ExecID: execID})
+	reply, err := e.backend.api.Tasks.Start(context.WithoutCancel(ctx), &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
 	if err != nil {
 		if reason := status.Convert(err).Message(); strings.Contains(reason, backend.RuntimeExecFailed) {
 			return 0, backend.ExecRefused{Reason: reason}
 		}
-		return 0, failure("start the command", err)
+		return 0, containerdapi.Failure("start the command", err)
 	}
 	if e.streams.TTY {
-		go e.daemon.followSize(ctx, id, execID, e.streams.Resize)
+		go e.backend.followSize(ctx, e.containerID, e.id, e.streams)
 	}
 	if e.streams.Stdin != nil {
-		stdin, err := openInput(ctx, e.request.GetStdin(), forever)
+		stdin, err := openInput(ctx, e.request.GetStdin(), math.MaxInt64)
 		if err != nil {
 			e.kill(ctx, int(reply.GetPid()))
 			return 0, fmt.Errorf("open the command's stdin: %w", err)
@@ -178,28 +178,28 @@ func (e *execution) makeOutput(path string, to io.Writer) (string, error) {
 
 // awaitShim returns once the shim has shown that it is running.
 func (e *execution) awaitShim(ctx context.Context) {
-	_, _ = e.daemon.process(ctx, e.request.GetContainerID(), e.request.GetExecID())
+	_, _ = e.backend.api.Process(ctx, e.containerID, e.id)
 }
 
-// EndExec implements backend.Backend.
+// EndExec implements backend.Commands.
 func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) error {
-	daemon, c, p, err := b.open(ctx, ref)
+	c, s, err := b.open(ctx, ref)
 	if err != nil {
 		return err
 	}
-	process, err := daemon.process(ctx, c.id, execID)
+	process, err := b.api.Process(ctx, c.id, execID)
 	if err != nil {
-		return failure("ask for the command", err)
+		return containerdapi.Failure("ask for the command", err)
 	}
-	e := &execution{daemon: daemon, sandboxed: p.sandboxed, request: &tasksapi.ExecProcessRequest{ContainerID: c.id, ExecID: execID}}
+	e := &execution{backend: b, sandboxed: s.sandboxed, containerID: c.id, id: execID}
 	if status := process.GetStatus(); status != task.Status_CREATED && status != task.Status_STOPPED {
 		e.kill(ctx, int(process.GetPid()))
-		if _, err := daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: c.id, ExecID: execID}); err != nil {
-			return failure("wait for the command to die", err)
+		if _, err := b.api.Wait(ctx, c.id, execID); err != nil {
+			return containerdapi.Failure("wait for the command to die", err)
 		}
 	}
-	_, err = daemon.tasks.DeleteProcess(ctx, &tasksapi.DeleteProcessRequest{ContainerID: c.id, ExecID: execID})
-	return failure("delete the command", err)
+	_, err = b.api.Tasks.DeleteProcess(ctx, &tasksapi.DeleteProcessRequest{ContainerID: c.id, ExecID: execID})
+	return containerdapi.Failure("delete the command", err)
 }
 
 func (e *execution) feed(ctx context.Context, stdin *os.File) {
@@ -207,33 +207,23 @@ func (e *execution) feed(ctx context.Context, stdin *os.File) {
 	_ = stdin.Close()
 	// Closing a terminal's input would hang it up, and lose what the command has yet to print.
 	if !e.streams.TTY && !errors.Is(err, os.ErrClosed) {
-		e.daemon.closeInput(ctx, e.request.GetContainerID(), e.request.GetExecID())
+		e.backend.closeInput(ctx, e.containerID, e.id)
 	}
 }
 
-// kill works without the daemon, unless the process is in a sandbox.
-func (e *execution) kill(ctx context.Context, pid int) {
-	if !e.sandboxed && host.KillTree(pid, e.request.GetContainerID()) == nil {
-		return
-	}
-	ctx, cancel := detach(ctx)
-	defer cancel()
-	_, _ = e.daemon.tasks.Kill(ctx, &tasksapi.KillRequest{ContainerID: e.request.GetContainerID(), ExecID: e.request.GetExecID(), Signal: uint32(unix.SIGKILL)})
-}
-
-// delete makes the shim forget the command. The shim first waits a while for background children
-// to close their output, and must not block on a full FIFO meanwhile.
+// delete makes the shim forget the command. The shim first waits for background children to close
+// their output (execProcess.delete in containerd's cmd/containerd-shim-runc-v2/process/exec.go). We empty
+// the FIFOs meanwhile, or it would block on a full one.
 func (e *execution) delete(ctx context.Context) {
 	ctx, cancel := detach(ctx)
 	defer cancel()
 	for _, output := range e.outputs {
 		go output.discardRest()
 	}
-	id, execID := e.request.GetContainerID(), e.request.GetExecID()
-	request := &tasksapi.DeleteProcessRequest{ContainerID: id, ExecID: execID}
-	if _, err := e.daemon.tasks.DeleteProcess(ctx, request); unlessAbsent(err) != nil {
-		// It was killed a moment ago, and has yet to die.
-		_, _ = e.daemon.tasks.Wait(ctx, &tasksapi.WaitRequest{ContainerID: id, ExecID: execID})
-		_, _ = e.daemon.tasks.DeleteProcess(ctx, request)
+	request := &tasksapi.DeleteProcessRequest{ContainerID: e.containerID, ExecID: e.id}
+	if _, err := e.backend.api.Tasks.DeleteProcess(ctx, request); containerdapi.IgnoreNotFound(err) != nil {
+		// The shim refuses while the command runs. It was killed a moment ago, and has yet to die.
+		_, _ = e.backend.api.Wait(ctx, e.containerID, e.id)
+		_, _ = e.backend.api.Tasks.DeleteProcess(ctx, request)
 	}
 }

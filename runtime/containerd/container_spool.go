@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,14 +14,10 @@ import (
 	"github.com/criserver/criserver/internal/crilog"
 )
 
-const (
-	// pipeBuffer is how much output that we copy ourselves can wait while we are down.
-	pipeBuffer = 1 << 20
-	// rescueInterval is the longest that a container blocks after its shim met a full disk.
-	rescueInterval = 2 * time.Second
-)
+// pipeBuffer is how much of the output that we copy ourselves can wait in its pipe while we are down.
+const pipeBuffer = 1 << 20
 
-// Spool implements backend.Backend. The shim appends to these files whether or not we run.
+// Spool implements backend.Containers. The shim appends to these files whether or not we run.
 func (b *Backend) Spool(ref backend.Ref) crilog.Source {
 	c := b.track(ref)
 	return crilog.Source{Stdout: c.path(stdoutSpool), Stderr: c.path(stderrSpool)}
@@ -45,45 +39,10 @@ func (c *container) makeStreams(stdin, terminal bool) error {
 	return nil
 }
 
-// copyTerminal spools a terminal's output, which the shim writes only to a FIFO. As a writer too,
-// we see no end of file before the shim has opened it.
+// copyTerminal spools a terminal's output, which the shim writes only to a FIFO. The FIFO is opened for
+// writing too, so that our read sees no end of file before the shim has opened it.
 func (c *container) copyTerminal(life context.Context) error {
 	return c.copyToSpool(life, c.path(terminalFIFO), os.O_RDWR, stdoutSpool)
-}
-
-// rescueOutput takes over the streams that the shim has given up. It does so for good at its first
-// failed write, as on a full disk, and the container would then block for ever.
-func (c *container) rescueOutput(life context.Context) {
-	seen := c.snapshot()
-	if seen.launch == nil || seen.drained || seen.reaped {
-		return
-	}
-	for spool, output := range seen.launch.Shim.Outputs {
-		if !output.File.open() && output.Pipe.open() {
-			// A stream that simply ended makes a copy that ends at once.
-			_ = c.copyToSpool(life, output.Pipe.Path, os.O_RDONLY|unix.O_NONBLOCK, spool)
-		}
-	}
-}
-
-func (b *Backend) rescueOutputs() {
-	ticker := time.NewTicker(rescueInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-b.life.Done():
-			return
-		case <-ticker.C:
-		}
-		b.mu.Lock()
-		containers := slices.Collect(maps.Values(b.containers))
-		b.mu.Unlock()
-		for _, c := range containers {
-			if c.snapshot().exit == nil {
-				c.rescueOutput(b.life)
-			}
-		}
-	}
 }
 
 // A spoolCopy moves output from a pipe into a spool file.

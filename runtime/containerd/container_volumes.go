@@ -54,7 +54,7 @@ func (m *creation) provideMounts(ctx context.Context, requested []*runtimeapi.Mo
 // imageVolume checks an image volume now, and arranges to mount it in the container's directory
 // once there is a record to hold its snapshot.
 func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, name string) (*runtimeapi.Mount, error) {
-	image, err := m.backend.manifestByID(ctx, m.daemon, volume.GetImage().GetImage())
+	image, err := m.backend.manifestByID(ctx, volume.GetImage().GetImage())
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +64,7 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 	// The snapshot is mapped, so the bind mount must not be.
 	bound.UidMappings, bound.GidMappings = nil, nil
 	if subPath := volume.GetImageSubPath(); subPath != "" {
-		err := m.backend.readImage(ctx, m.daemon, m.handler.Snapshotter, image, func(root string) error {
+		err := m.backend.readImage(ctx, m.handler.Snapshotter, image, func(root string) error {
 			resolved, err := securejoin.SecureJoin(root, subPath)
 			if err == nil {
 				_, err = os.Lstat(resolved)
@@ -88,7 +88,7 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 	}
 	m.labels[snapshotReference+view.snapshotter+"/"+name] = view.key
 	m.afterRecord = append(m.afterRecord, func(ctx context.Context) error {
-		mounts, err := m.backend.makeSnapshot(ctx, m.daemon, view)
+		mounts, err := m.backend.makeSnapshot(ctx, view)
 		if err != nil {
 			return err
 		}
@@ -123,7 +123,7 @@ func (m *creation) declaredVolumes(ctx context.Context, declared []backend.Volum
 	if len(volumes) == 0 {
 		return nil, nil
 	}
-	return volumes, m.backend.readImage(ctx, m.daemon, m.handler.Snapshotter, m.image, func(root string) error {
+	return volumes, m.backend.readImage(ctx, m.handler.Snapshotter, m.image, func(root string) error {
 		for _, volume := range volumes {
 			if err := fillVolume(volume.GetHostPath(), root, spellings[volume.GetContainerPath()]); err != nil {
 				return fmt.Errorf("copy the image's volume %s: %w", volume.GetContainerPath(), err)

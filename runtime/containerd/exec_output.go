@@ -16,8 +16,8 @@ import (
 const (
 	// drainPatience is the time spent waiting for more output. Time spent writing it is free.
 	drainPatience = 2 * time.Second
-	// drainSlice is the most that one wait counts for. After a silent one we hear from the shim before
-	// the next, so a shim that is not running, and so cannot copy, uses up no patience.
+	// drainSlice is the most that one wait counts for. After a wait that brings nothing, the next begins
+	// only once the shim has answered a request. So a frozen shim, which cannot copy, uses up no patience.
 	drainSlice = 200 * time.Millisecond
 	// drainBytes is more than the pipes between the command and us can hold.
 	drainBytes = 2 << 20
@@ -27,14 +27,14 @@ var outputBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
 
 // An outputPump copies one stream of a command from its FIFO.
 type outputPump struct {
-	fifo             *os.File
+	fifo             pipeReader
 	to               io.Writer
 	awaitShim        func(context.Context)
 	ended, abandoned atomic.Bool
 	done             chan struct{}
 }
 
-func newOutputPump(fifo *os.File, to io.Writer, awaitShim func(context.Context)) *outputPump {
+func newOutputPump(fifo pipeReader, to io.Writer, awaitShim func(context.Context)) *outputPump {
 	if to == nil {
 		to = io.Discard
 	}
@@ -81,7 +81,8 @@ func (p *outputPump) run(ctx context.Context, abort context.CancelCauseFunc) {
 	}
 }
 
-// processEnded starts the budgets. It interrupts the read first, so as not to undo the deadline that run then sets.
+// processEnded starts the budgets. It interrupts the read before it sets the flag. In the other order,
+// it could overwrite the deadline that run sets on seeing the flag.
 func (p *outputPump) processEnded() {
 	_ = p.fifo.SetReadDeadline(time.Now())
 	p.ended.Store(true)

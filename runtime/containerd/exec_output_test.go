@@ -3,9 +3,13 @@ package containerd
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
+	"net"
 	"os"
+	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -32,45 +36,80 @@ func pumpAfterExit(t *testing.T, to io.Writer, fill func(*os.File)) error {
 	return context.Cause(ctx)
 }
 
+// virtualPipe works inside a synctest bubble, where the kernel's pipes would stop the clock.
+type virtualPipe struct{ net.Conn }
+
+func (virtualPipe) SyscallConn() (syscall.RawConn, error) { return nil, errors.ErrUnsupported }
+
+// virtualPump returns the pump of a command that has ended, and the shim's end of its pipe.
+func virtualPump(t *testing.T, to io.Writer) (*outputPump, net.Conn) {
+	t.Helper()
+	reader, writer := net.Pipe()
+	t.Cleanup(func() { _ = reader.Close() })
+	pump := newOutputPump(virtualPipe{reader}, to, func(context.Context) {})
+	pump.processEnded()
+	return pump, writer
+}
+
+func mustNotAbort(t *testing.T) context.CancelCauseFunc {
+	return func(err error) { assert.NoError(t, err) }
+}
+
 func TestSlowReaderGetsAllOutputOfAnEndedCommand(t *testing.T) {
-	printed := bytes.Repeat([]byte("x"), 60<<10)
-	var got bytes.Buffer
-	slow := writerFunc(func(data []byte) (int, error) {
-		time.Sleep(drainPatience + 50*time.Millisecond)
-		return got.Write(data)
+	synctest.Test(t, func(t *testing.T) {
+		printed := bytes.Repeat([]byte("x"), 60<<10)
+		var got bytes.Buffer
+		pump, shim := virtualPump(t, writerFunc(func(data []byte) (int, error) {
+			time.Sleep(drainPatience + time.Second)
+			return got.Write(data)
+		}))
+		// The pipe stays open, as if a background child held it.
+		go func() { _, _ = shim.Write(printed) }()
+		pump.run(t.Context(), mustNotAbort(t))
+		assert.Equal(t, len(printed), got.Len())
 	})
-	require.NoError(t, pumpAfterExit(t, slow, func(pipe *os.File) {
-		_, err := pipe.Write(printed)
-		require.NoError(t, err)
-	}))
-	assert.Equal(t, len(printed), got.Len())
 }
 
 func TestOutputThatTheShimCopiesLateIsDelivered(t *testing.T) {
-	var got bytes.Buffer
-	require.NoError(t, pumpAfterExit(t, &got, func(pipe *os.File) {
-		time.AfterFunc(600*time.Millisecond, func() {
-			_, _ = pipe.WriteString("late")
-			_ = pipe.Close()
+	synctest.Test(t, func(t *testing.T) {
+		var got bytes.Buffer
+		pump, shim := virtualPump(t, &got)
+		time.AfterFunc(drainPatience-drainSlice/2, func() {
+			_, _ = io.WriteString(shim, "late")
+			_ = shim.Close()
 		})
-	}))
-	assert.Equal(t, "late", got.String())
+		pump.run(t.Context(), mustNotAbort(t))
+		assert.Equal(t, "late", got.String())
+	})
 }
 
 func TestOutputOfAFrozenShimIsWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var got bytes.Buffer
+		pump, shim := virtualPump(t, &got)
+		// The shim answers at last, and copies just after that.
+		pump.awaitShim = func(context.Context) {
+			time.Sleep(time.Hour)
+			time.AfterFunc(time.Millisecond, func() {
+				_, _ = io.WriteString(shim, "late")
+				_ = shim.Close()
+			})
+		}
+		pump.run(t.Context(), mustNotAbort(t))
+		assert.Equal(t, "late", got.String())
+	})
+}
+
+func TestOutputThatARealPipeHoldsAtTheDeadlineIsRead(t *testing.T) {
 	reader, writer, err := os.Pipe()
 	require.NoError(t, err)
 	defer reader.Close()
-	var got bytes.Buffer
-	// The shim answers at last, and copies just after that.
-	pump := newOutputPump(reader, &got, func(context.Context) {
-		time.Sleep(drainPatience)
-		_, _ = writer.WriteString("late")
-		_ = writer.Close()
-	})
-	pump.processEnded()
-	pump.run(t.Context(), func(error) {})
-	assert.Equal(t, "late", got.String())
+	defer writer.Close()
+	_, err = writer.WriteString("held")
+	require.NoError(t, err)
+	require.NoError(t, reader.SetReadDeadline(time.Now()))
+	buffer := make([]byte, 16)
+	assert.Equal(t, "held", string(buffer[:readNow(reader, buffer)]))
 }
 
 func TestTalkativeBackgroundChildIsCutOff(t *testing.T) {

@@ -3,10 +3,8 @@ package containerd
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,11 +13,11 @@ import (
 	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/pkg/kernelversion"
 	"github.com/opencontainers/runtime-spec/specs-go/features"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 const runcShim = "io.containerd.runc.v2"
@@ -68,19 +66,19 @@ func (h Handler) sandboxed() bool {
 	return h.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
 }
 
-// probePatience keeps a further handler that hangs from holding up the node. It is asked again later.
+// probePatience keeps a named handler that hangs from holding up the node. The core asks again later.
 const probePatience = 5 * time.Second
 
 var errNoAnswer = errors.New("the runtime did not say what it offers")
 
 // probe finds what a handler can do, and words what it cannot.
-func (h Handler) probe(ctx context.Context, daemon *connection, snapshotterCapabilities []string) (backend.Handler, []string, error) {
+func (h Handler) probe(ctx context.Context, api *containerdapi.Client, snapshotterCapabilities []string) (backend.Handler, []string, error) {
 	if h.Name != "" {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, probePatience, errNoAnswer)
 		defer cancel()
 	}
-	offered, err := h.features(ctx, daemon)
+	offered, err := h.features(ctx, api)
 	if err != nil {
 		return backend.Handler{Name: h.Name, Sandboxed: h.sandboxed()}, nil, err
 	}
@@ -101,32 +99,24 @@ func (h Handler) probe(ctx context.Context, daemon *connection, snapshotterCapab
 }
 
 // features asks the OCI runtime what it offers. One that does not say offers nothing.
-func (h Handler) features(ctx context.Context, daemon *connection) (*features.Features, error) {
+func (h Handler) features(ctx context.Context, api *containerdapi.Client) (*features.Features, error) {
 	var options any
 	if h.Type == runcShim {
 		options = &runcoptions.Options{BinaryName: h.Binary}
 	}
-	info, err := daemon.RuntimeInfo(ctx, h.Type, options)
+	info, err := api.RuntimeInfo(ctx, h.Type, options)
 	if err == nil {
 		if offered, ok := info.Features.(*features.Features); ok {
 			return offered, nil
 		}
 	}
-	if daemonCode(err) == codes.Unavailable {
-		return nil, failure("probe the runtime "+h.Type, err)
+	if containerdapi.Code(err) == codes.Unavailable {
+		return nil, containerdapi.Failure("probe the runtime "+h.Type, err)
 	}
-	offered := &features.Features{}
-	if h.Type == runcShim {
-		// containerd 1.x cannot ask for us.
-		command := exec.CommandContext(ctx, cmp.Or(h.Binary, "runc"), "features")
-		// A wrapper that is killed may leave a child holding its output.
-		command.Cancel = func() error { return unix.Kill(-command.Process.Pid, unix.SIGKILL) }
-		command.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
-		output, err := command.Output()
-		if errors.Join(err, json.Unmarshal(output, offered)) != nil {
-			offered = &features.Features{}
-		}
+	if h.Type != runcShim {
+		return &features.Features{}, context.Cause(ctx)
 	}
+	offered := runFeaturesCommand(ctx, cmp.Or(h.Binary, "runc"))
 	return offered, context.Cause(ctx)
 }
 

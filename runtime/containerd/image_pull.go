@@ -16,6 +16,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // parallelDownloads is the number of layers that one pull fetches at once.
@@ -23,10 +24,6 @@ const parallelDownloads = 3
 
 // Pull implements backend.ImageStore. The download runs in this process, as containerd 1.6 cannot pull.
 func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
 	handler, err := b.handler(pull.Handler)
 	if err != nil {
 		return nil, err
@@ -36,16 +33,16 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		return nil, errclass.Invalid.Errorf("%q is not an image reference", pull.Reference)
 	}
 	var pulled *manifest
-	err = b.withLease(ctx, daemon, func(ctx context.Context) error {
+	err = b.withLease(ctx, func(ctx context.Context) error {
 		// A pull replaces the record whole, labels and all (createNewImage in containerd's client/pull.go).
-		earlier, err := daemon.ImageService().Get(ctx, name.String())
-		if err != nil && daemonCode(err) != codes.NotFound {
+		earlier, err := b.api.ImageService().Get(ctx, name.String())
+		if err != nil && containerdapi.Code(err) != codes.NotFound {
 			return err
 		}
 		// containerd's own labels describe the content that the name led to.
 		maps.DeleteFunc(earlier.Labels, func(label, _ string) bool { return strings.HasPrefix(label, "containerd.io/") })
 		resolver := docker.NewResolver(docker.ResolverOptions{Hosts: b.registryHosts(ctx, reference.Domain(name), pull.Credentials)})
-		image, err := daemon.Pull(ctx, name.String(),
+		image, err := b.api.Pull(ctx, name.String(),
 			client.WithResolver(watchResolver(resolver, pull.Progress)),
 			client.WithPullLabels(earlier.Labels),
 			client.WithMaxConcurrentDownloads(parallelDownloads),
@@ -53,20 +50,20 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		if err != nil {
 			return err
 		}
-		if pulled, err = readManifest(ctx, daemon.ContentStore(), image.Target()); err != nil {
+		if pulled, err = readManifest(ctx, b.api.ContentStore(), image.Target()); err != nil {
 			return err
 		}
 		// The ID keeps the image when its tag moves on.
 		for _, alias := range []string{pulled.id, name.Name() + "@" + pulled.target.Digest.String()} {
-			_, err := daemon.ImageService().Create(ctx, images.Image{Name: alias, Target: pulled.target})
-			if err != nil && daemonCode(err) != codes.AlreadyExists {
+			_, err := b.api.ImageService().Create(ctx, images.Image{Name: alias, Target: pulled.target})
+			if err != nil && containerdapi.Code(err) != codes.AlreadyExists {
 				return err
 			}
 		}
 		return nil
 	})
 	if err != nil {
-		return nil, errclass.Class(daemonCode(err)).Wrap(err)
+		return nil, errclass.Class(containerdapi.Code(err)).Wrap(err)
 	}
 	return b.Image(ctx, pulled.id)
 }

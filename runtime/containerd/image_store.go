@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
-	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
@@ -21,6 +19,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // maxImageConfig bounds what is read of an image's configuration.
@@ -36,24 +35,8 @@ type manifest struct {
 	config  imagespec.ImageConfig
 }
 
-// manifestCache spares all reads but the list of names, which other tools may change at any time.
-type manifestCache struct {
-	mu       sync.Mutex
-	byTarget map[digest.Digest]*manifest
-}
-
-// current returns a map that is never changed.
-func (c *manifestCache) current() map[digest.Digest]*manifest {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.byTarget
-}
-
-func (c *manifestCache) replace(byTarget map[digest.Digest]*manifest) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.byTarget = byTarget
-}
+// manifestsByTarget has nil for a target that cannot run here.
+type manifestsByTarget map[digest.Digest]*manifest
 
 // A storedImage is the records that lead to one configuration.
 type storedImage struct {
@@ -63,11 +46,7 @@ type storedImage struct {
 
 // Images implements backend.ImageStore.
 func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
-	stored, err := b.storedImages(ctx, daemon)
+	stored, err := b.storedImages(ctx)
 	var listed []*backend.Image
 	for _, id := range slices.Sorted(maps.Keys(stored)) {
 		listed = append(listed, stored[id].describe())
@@ -77,11 +56,7 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 
 // Image implements backend.ImageStore.
 func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
-	stored, err := b.storedImages(ctx, daemon)
+	stored, err := b.storedImages(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -94,13 +69,9 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 
 // RemoveImage implements backend.ImageStore.
 func (b *Backend) RemoveImage(ctx context.Context, id string) error {
-	daemon, err := b.daemon()
-	if err != nil {
-		return err
-	}
-	// The CRI plugin, where it is on, may be adding a name of its own meanwhile, so only a list without the image ends this.
+	// Where containerd's CRI plugin is on, it may add a name of its own meanwhile. So repeat until a list lacks the image.
 	for {
-		stored, err := b.storedImages(ctx, daemon)
+		stored, err := b.storedImages(ctx)
 		if err != nil || stored[id] == nil {
 			return err
 		}
@@ -111,29 +82,29 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 				// kubelet counts the space as free when this returns.
 				options = append(options, images.SynchronousDelete())
 			}
-			if err := daemon.ImageService().Delete(ctx, record.Name, options...); unlessAbsent(err) != nil {
-				return failure("remove image "+record.Name, err)
+			if err := b.api.ImageService().Delete(ctx, record.Name, options...); containerdapi.IgnoreNotFound(err) != nil {
+				return containerdapi.Failure("remove image "+record.Name, err)
 			}
 		}
 	}
 }
 
 // storedImages returns, by ID, the images that can run here.
-func (b *Backend) storedImages(ctx context.Context, daemon *connection) (map[string]*storedImage, error) {
-	records, err := daemon.ImageService().List(ctx)
+func (b *Backend) storedImages(ctx context.Context) (map[string]*storedImage, error) {
+	records, err := b.api.ImageService().List(ctx)
 	if err != nil {
-		return nil, failure("list images", err)
+		return nil, containerdapi.Failure("list images", err)
 	}
-	cached, live := b.manifests.current(), map[digest.Digest]*manifest{}
+	cached, live := *b.manifests.Load(), manifestsByTarget{}
 	stored := map[string]*storedImage{}
 	for _, record := range records {
 		target := record.Target.Digest
 		found, tried := live[target]
 		if !tried {
 			if found = cached[target]; found == nil {
-				found, err = readManifest(ctx, daemon.ContentStore(), record.Target)
-				if daemonCode(err) == codes.Unavailable || err != nil && ctx.Err() != nil {
-					return nil, failure("read image "+record.Name, err)
+				found, err = readManifest(ctx, b.api.ContentStore(), record.Target)
+				if containerdapi.Code(err) == codes.Unavailable || err != nil && ctx.Err() != nil {
+					return nil, containerdapi.Failure("read image "+record.Name, err)
 				}
 				if err != nil {
 					logrus.WithError(err).WithField("image", record.Name).Debug("Skipping an image that is incomplete or for another platform")
@@ -149,7 +120,7 @@ func (b *Backend) storedImages(ctx context.Context, daemon *connection) (map[str
 		}
 		stored[found.id].records = append(stored[found.id].records, record)
 	}
-	b.manifests.replace(live)
+	b.manifests.Store(&live)
 	return stored, nil
 }
 
@@ -183,17 +154,17 @@ func readManifest(ctx context.Context, store content.Provider, target imagespec.
 }
 
 // manifestByID asks the daemon only about an image that was not there at the last look.
-func (b *Backend) manifestByID(ctx context.Context, daemon *connection, id string) (*manifest, error) {
-	for _, cached := range b.manifests.current() {
+func (b *Backend) manifestByID(ctx context.Context, id string) (*manifest, error) {
+	for _, cached := range *b.manifests.Load() {
 		if cached != nil && cached.id == id {
 			return cached, nil
 		}
 	}
-	return b.findManifest(ctx, daemon, id)
+	return b.findManifest(ctx, id)
 }
 
-func (b *Backend) findManifest(ctx context.Context, daemon *connection, id string) (*manifest, error) {
-	stored, err := b.storedImages(ctx, daemon)
+func (b *Backend) findManifest(ctx context.Context, id string) (*manifest, error) {
+	stored, err := b.storedImages(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -202,65 +173,6 @@ func (b *Backend) findManifest(ctx context.Context, daemon *connection, id strin
 		return nil, err
 	}
 	return image.manifest, nil
-}
-
-func findImage(stored map[string]*storedImage, name string) (*storedImage, error) {
-	if image := stored[name]; image != nil {
-		return image, nil
-	}
-	if wanted := parseName(name); wanted != nil {
-		if image := findNamed(stored, wanted); image != nil {
-			return image, nil
-		}
-	}
-	var found *storedImage
-	if prefix := strings.TrimPrefix(name, "sha256:"); prefix != "" {
-		for id, image := range stored {
-			if !strings.HasPrefix(id, "sha256:"+prefix) {
-				continue
-			}
-			if found != nil {
-				return nil, errclass.Invalid.Errorf("more than one image has an ID that starts with %s", prefix)
-			}
-			found = image
-		}
-	}
-	if found == nil {
-		return nil, errclass.NotFound.Errorf("image %s is not on this node", name)
-	}
-	return found, nil
-}
-
-// findNamed prefers a record of exactly that name. It then allows for names that were imported in a
-// short form, and for a digest that is known only as the target of a tag.
-func findNamed(stored map[string]*storedImage, wanted reference.Named) *storedImage {
-	text := wanted.String()
-	for _, image := range stored {
-		if slices.ContainsFunc(image.records, func(record images.Image) bool { return record.Name == text }) {
-			return image
-		}
-	}
-	for _, image := range stored {
-		for _, record := range image.records {
-			name := parseName(record.Name)
-			if name != nil && (name.String() == text || name.Name()+"@"+record.Target.Digest.String() == text) {
-				return image
-			}
-		}
-	}
-	return nil
-}
-
-// parseName returns a full reference with either a tag or a digest, or nil for an ID or other text.
-func parseName(name string) reference.Named {
-	if strings.HasPrefix(name, "sha256:") {
-		return nil
-	}
-	named, err := reference.ParseDockerRef(name)
-	if err != nil {
-		return nil
-	}
-	return named
 }
 
 func (s *storedImage) describe() *backend.Image {

@@ -5,20 +5,17 @@ import (
 	"fmt"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // OtherUsers implements backend.ImageStore. Images belong to one namespace, so only its containers count.
 // Those of the CRI plugin do not: it lets their images go, and what it left behind would keep them for ever.
 func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]string, error) {
-	daemon, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
-	others, err := daemon.ContainerService().List(b.scope(ctx), fmt.Sprintf("labels.%q!=%q", backend.LabelOwner, b.options.Owner))
+	others, err := b.api.ContainerService().List(b.api.Scope(ctx), fmt.Sprintf("labels.%q!=%q", backend.LabelOwner, b.options.Owner))
 	if err != nil || len(others) == 0 {
-		return nil, failure("list containers", err)
+		return nil, containerdapi.Failure("list containers", err)
 	}
-	stored, err := b.storedImages(ctx, daemon)
+	stored, err := b.storedImages(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,8 @@ package containerd
 import (
 	"context"
 	"sync"
+
+	"github.com/criserver/criserver/internal/host/poll"
 )
 
 // shimGates keep a pod's shim from leaving in the middle of a task's create.
@@ -46,7 +48,7 @@ func (g *shimGates) with(podID string, use func(*shimGate)) {
 	}
 }
 
-// observe takes word, from outside the gate, of whether a task exists.
+// observe tells the gate whether a task exists, for one that it did not see created or deleted.
 func (g *shimGates) observe(podID, id string, exists bool) {
 	g.with(podID, func(gate *shimGate) {
 		if delete(gate.tasks, id); exists {
@@ -55,9 +57,10 @@ func (g *shimGates) observe(podID, id string, exists bool) {
 	})
 }
 
-// enterCreate lets creates overlap once the first has a shim listening. Before that each would start its own.
+// enterCreate waits until a create is safe. Creates may overlap once the first has a shim listening.
+// Before that, each would start a shim of its own.
 func (g *shimGates) enterCreate(ctx context.Context, podID, id string, listening func() bool) (leave func(created bool), err error) {
-	err = waitFor(ctx, func() (entered bool) {
+	err = poll.Quick.Until(ctx, func() (entered bool) {
 		g.with(podID, func(gate *shimGate) {
 			if entered = gate.hasTaskBesides(id) || gate.deleting == 0 && (gate.creating == 0 || listening()); entered {
 				gate.creating++
@@ -87,7 +90,7 @@ func (g *shimGates) mayDelete(podID, id string) (open bool) {
 }
 
 func (g *shimGates) enterDelete(ctx context.Context, podID, id string) (leave func(), err error) {
-	err = waitFor(ctx, func() (entered bool) {
+	err = poll.Quick.Until(ctx, func() (entered bool) {
 		g.with(podID, func(gate *shimGate) {
 			if entered = gate.admitsDeletion(id); entered {
 				delete(gate.tasks, id)

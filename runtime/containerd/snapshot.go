@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
@@ -17,6 +16,9 @@ import (
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/opencontainers/selinux/go-selinux/label"
 	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // snapshotReference starts a label, on a record, that keeps a snapshot from the garbage collector.
@@ -31,49 +33,47 @@ type snapshotRequest struct {
 
 // makeSnapshot makes a snapshot of an image. It unpacks an image that was imported, or that was
 // pulled for another snapshotter.
-func (b *Backend) makeSnapshot(ctx context.Context, daemon *connection, request snapshotRequest) ([]mount.Mount, error) {
-	snapshotter := daemon.SnapshotService(request.snapshotter)
+func (b *Backend) makeSnapshot(ctx context.Context, request snapshotRequest) ([]mount.Mount, error) {
+	snapshotter := b.api.SnapshotService(request.snapshotter)
 	create := snapshotter.View
 	if request.writable {
 		create = snapshotter.Prepare
 	}
-	mounts, err := create(ctx, request.key, request.image.chainID, request.options...)
-	if err != nil && strings.Contains(err.Error(), "failed to rename") {
-		// A containerd that was killed in a create left a directory with this snapshot's number. Failing has removed it.
-		mounts, err = create(ctx, request.key, request.image.chainID, request.options...)
-	}
-	if absent(err) {
-		err = b.withLease(ctx, daemon, func(ctx context.Context) error {
+	mounts, err := containerdapi.RetrySnapshot(func() ([]mount.Mount, error) {
+		return create(ctx, request.key, request.image.chainID, request.options...)
+	})
+	if containerdapi.IsNotFound(err) {
+		err = b.withLease(ctx, func(ctx context.Context) error {
 			// The image may have come back under another manifest since we last looked.
-			image, err := b.findManifest(ctx, daemon, request.image.id)
+			image, err := b.findManifest(ctx, request.image.id)
 			if err != nil {
 				return err
 			}
-			return client.NewImage(daemon.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
+			return client.NewImage(b.api.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
 		})
 		if err != nil {
-			return nil, failure(fmt.Sprintf("unpack image %s for snapshotter %s", request.image.id, request.snapshotter), err)
+			return nil, containerdapi.Failure(fmt.Sprintf("unpack image %s for snapshotter %s", request.image.id, request.snapshotter), err)
 		}
 		mounts, err = create(ctx, request.key, request.image.chainID, request.options...)
 	}
-	return mounts, failure("make a snapshot of image "+request.image.id, err)
+	return mounts, containerdapi.Failure("make a snapshot of image "+request.image.id, err)
 }
 
 // readImage mounts an image while read runs. Nothing can change the files meanwhile, so a path that
 // was resolved inside root stays there.
-func (b *Backend) readImage(ctx context.Context, daemon *connection, snapshotter string, image *manifest, read func(root string) error) error {
+func (b *Backend) readImage(ctx context.Context, snapshotter string, image *manifest, read func(root string) error) error {
 	scratch, err := b.scratchDir()
 	if err != nil {
 		return err
 	}
-	return b.withLease(ctx, daemon, func(ctx context.Context) error {
+	return b.withLease(ctx, func(ctx context.Context) error {
 		key := "criserver-view-" + rand.Text()
-		mounts, err := b.makeSnapshot(ctx, daemon, snapshotRequest{snapshotter: snapshotter, key: key, image: image})
+		mounts, err := b.makeSnapshot(ctx, snapshotRequest{snapshotter: snapshotter, key: key, image: image})
 		if err != nil {
 			return err
 		}
 		// The collector would remove it too, but later.
-		defer func() { _ = daemon.SnapshotService(snapshotter).Remove(ctx, key) }()
+		defer func() { _ = b.api.SnapshotService(snapshotter).Remove(ctx, key) }()
 		root := filepath.Join(scratch, key)
 		if err := os.Mkdir(root, 0o700); err != nil {
 			return err
@@ -116,22 +116,6 @@ func withMountLabel(mounts []mount.Mount, mountLabel string) []mount.Mount {
 	return mounts
 }
 
-// withoutSync makes a writable overlay volatile. Unmounting it would otherwise sync the whole
-// filesystem under it, for a layer that is never mounted again.
-func withoutSync(mounts []mount.Mount) []mount.Mount {
-	work := overlayOption(mounts, "workdir")
-	if work == "" || !kernelAtLeast(5, 10) {
-		return mounts
-	}
-	// A start that failed left the mark by which the kernel refuses a second mount.
-	_ = os.RemoveAll(filepath.Join(work, "work", "incompat"))
-	overlay := mounts[0]
-	if !slices.Contains(overlay.Options, "volatile") && !slices.Contains(overlay.Options, "fsync=volatile") {
-		overlay.Options = append(slices.Clip(overlay.Options), "volatile")
-	}
-	return []mount.Mount{overlay}
-}
-
 // layerDir is the directory that takes a container's writes, where the snapshotter has one.
 func layerDir(mounts []mount.Mount) string {
 	if len(mounts) == 1 && mounts[0].Type == "bind" {
@@ -144,10 +128,5 @@ func overlayOption(mounts []mount.Mount, name string) string {
 	if len(mounts) != 1 || mounts[0].Type != "overlay" {
 		return ""
 	}
-	for _, option := range mounts[0].Options {
-		if value, found := strings.CutPrefix(option, name+"="); found {
-			return value
-		}
-	}
-	return ""
+	return host.OverlayOption(mounts[0].Options, name)
 }

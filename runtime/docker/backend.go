@@ -1,4 +1,10 @@
 // Package docker runs containers and keeps images in a local Docker Engine, through its API.
+//
+// A pod is a pause container, whose namespaces the pod's other containers join. Docker chooses each
+// container's ID, so the core's key is a label. What we need while Docker is away is saved beside the
+// core's record, as a containerInfo.
+//
+// The files named bypass_* hold all that does not go through the Engine API. bypass.go lists it.
 package docker
 
 import (
@@ -7,8 +13,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-
-	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -26,7 +30,9 @@ type Options struct {
 	Endpoint string
 	// Owner marks this server's containers. No other container is ever changed.
 	Owner string
-	// JournalDir, on disk, notes the creates that are under way. It need not exist yet.
+	// JournalDir is ignored.
+	//
+	// Deprecated: the backend keeps no journal of its creates.
 	JournalDir string
 	// SpoolBytes bounds the output that Docker keeps for one container. The default is 64 MiB.
 	SpoolBytes int64
@@ -38,10 +44,11 @@ type Options struct {
 
 // Backend is a Docker Engine.
 type Backend struct {
-	options  Options
-	socket   string
-	current  atomic.Pointer[daemon]
-	underlay atomic.Pointer[underlay]
+	options Options
+	socket  string
+	current atomic.Pointer[daemon]
+	// containerd is the client of Docker's containerd, which outlives each connection to dockerd.
+	containerd atomic.Pointer[followedContainerd]
 
 	containers containerCache
 	images     imageCache
@@ -66,9 +73,6 @@ func New(options Options) (*Backend, error) {
 		return nil, errclass.Invalid.Errorf("the log spool size %d is negative", options.SpoolBytes)
 	}
 	options.SpoolBytes = cmp.Or(options.SpoolBytes, defaultSpoolBytes)
-	if len(options.CDISpecDirs) == 0 {
-		options.CDISpecDirs = cdi.DefaultSpecDirs
-	}
 	return &Backend{options: options, socket: socket}, nil
 }
 
@@ -80,7 +84,7 @@ func (*Backend) Traits() backend.Traits {
 // Close drops the connection and leaves containers running.
 func (b *Backend) Close() error {
 	b.current.Swap(nil).close()
-	return b.underlay.Swap(nil).close()
+	return b.containerd.Swap(nil).close()
 }
 
 func (b *Backend) daemon() (*daemon, error) {

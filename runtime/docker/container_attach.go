@@ -31,7 +31,8 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 		return err
 	}
 	defer conn.Close()
-	// Inspected after attaching: to a container that has ended, Docker attaches and waits for the next start.
+	// Inspect after attaching, not before. Docker also attaches to a container that has ended, and then
+	// waits for its next start (containerAttach in moby's daemon/attach.go).
 	inspected, err := d.inspect(ctx, ref.ID)
 	if err != nil {
 		return err

@@ -25,7 +25,8 @@ func setUser(request *container.CreateRequest, user *runtimeapi.LinuxContainerUs
 }
 
 // omitDefaultUser names no user where Docker would then choose the same one, and no further group.
-// For a named user, Docker mounts the image again on each exec.
+// For a named user, Docker mounts the image again on each exec, which is slow (execSetPlatformOpt in
+// moby's daemon/exec_linux.go).
 func (b *Backend) omitDefaultUser(request *container.CreateRequest, c *backend.Container) {
 	root := b.images.rootUser(c.Image.ID)
 	if root == nil || c.Image.Config.User != "" || c.User.GetUid() != 0 || c.User.GetGid() != int64(root.Gid) {

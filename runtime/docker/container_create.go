@@ -14,6 +14,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // CreatePause creates a pod's pause container.
@@ -26,7 +27,7 @@ func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string
 	if err != nil {
 		return "", err
 	}
-	if err := d.newRecord(request).save(pause.Ref); err != nil {
+	if err := d.newInfo(request).save(pause.Ref); err != nil {
 		return "", err
 	}
 	name := containerName(pauseName, pause.Pod.Config.GetMetadata(), pause.Pod.Config.GetMetadata().GetAttempt())
@@ -49,28 +50,27 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 	}
 	stage := &stage{dir: stageDir(c.Ref)}
 	if request.HostConfig.Privileged && d.privilegedFlagFails() {
-		if mounts, err = spellOutPrivileges(request.HostConfig, c, mounts, stage); err != nil {
+		if mounts, err = expandPrivileged(request.HostConfig, c, mounts, stage); err != nil {
 			return "", err
 		}
 	}
 	if mounts, err = spellMounts(request.HostConfig, mounts, c.Layout.Volumes, stage); err != nil {
 		return "", err
 	}
-	if err := b.addMounts(ctx, d, request, &c.Process, mounts, stage); err != nil {
+	if err := b.addMounts(ctx, d, request, mounts, stage); err != nil {
 		return "", err
 	}
-	saved := d.newRecord(request)
-	if saved.CgroupFiles, err = cgroupFiles(c.Resources); err != nil {
-		return "", err
-	}
+	saved := d.newInfo(request)
+	saved.CgroupFiles = cgroupSettings(c.Resources)
 	if err := saved.save(c.Ref); err != nil {
 		return "", err
 	}
 
 	name := containerName(c.Config.GetMetadata().GetName(), c.Pod.Config.GetMetadata(), c.Config.GetMetadata().GetAttempt())
 	id, err := b.createNamed(ctx, d, request, name, c.Ref.Key)
-	if says(err, "max-buffer-size") {
-		// The daemon merged in this default, which it accepts only in this mode, and which we cannot unset.
+	if errclass.Mentions(err, "max-buffer-size") {
+		// The daemon has merged in this option from daemon.json. We cannot unset it, and it is valid only in
+		// non-blocking mode (ValidateLogOpts in moby's daemon/logger/factory.go).
 		request.HostConfig.LogConfig.Config["mode"] = string(container.LogModeNonBlock)
 		request.HostConfig.LogConfig.Config["max-buffer-size"] = strconv.FormatInt(b.options.SpoolBytes, 10)
 		return b.createNamed(ctx, d, request, name, c.Ref.Key)
@@ -78,10 +78,10 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 	return id, err
 }
 
-// createNamed yields a name that is taken: its holder may be cri-dockerd's, and is not ours to remove.
+// createNamed adds a suffix to a name that is taken. Its holder may be cri-dockerd's, and is not ours to remove.
 func (b *Backend) createNamed(ctx context.Context, d *daemon, request *container.CreateRequest, name, key string) (string, error) {
 	id, err := d.create(ctx, request, name)
-	if errors.Is(err, errclass.WrongState) && says(err, "is already in use") {
+	if errors.Is(err, errclass.WrongState) && errclass.Mentions(err, "is already in use") {
 		return d.create(ctx, request, fmt.Sprintf("%s_%.12s", name, key))
 	}
 	return id, err
@@ -89,19 +89,10 @@ func (b *Backend) createNamed(ctx context.Context, d *daemon, request *container
 
 func (d *daemon) create(ctx context.Context, request *container.CreateRequest, name string) (string, error) {
 	created, err := askOrUndo(ctx, d, "container_create",
-		func(ctx context.Context) (_ container.CreateResponse, err error) {
-			began := d.creates.begin()
-			defer func() {
-				if !errors.Is(classify(err), errclass.Unavailable) {
-					d.creates.settle(began)
-				}
-			}()
-			created, err := d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
-			if says(err, "failed to rename") {
-				// A containerd that was killed in a create left a directory with this layer's number. Failing has removed it.
+		func(ctx context.Context) (container.CreateResponse, error) {
+			return containerdapi.RetrySnapshot(func() (container.CreateResponse, error) {
 				return d.api.ContainerCreate(ctx, request.Config, request.HostConfig, nil, nil, name)
-			}
-			return created, err
+			})
 		},
 		func(late container.CreateResponse) { d.discard(ctx, late.ID) })
 	for _, warning := range created.Warnings {

@@ -13,10 +13,10 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
-	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/spec/ocispec"
 )
 
 // addDevices adds host and CDI devices. It returns the container's mounts with those that CDI adds.
@@ -32,7 +32,7 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 			CgroupPermissions: backend.DeviceOf(asked).Permissions,
 		})
 	}
-	names, err := cdiNames(c.Config)
+	names, err := ocispec.CDIDeviceNames(c.Config)
 	if err != nil || len(names) == 0 {
 		return c.Mounts, err
 	}
@@ -40,7 +40,8 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 	if err != nil {
 		return nil, err
 	}
-	// Even where Docker applies the edits, these two would not reach an exec.
+	// Set these two ourselves even where Docker applies the edits. It would apply them to the main process
+	// only, and an exec would lack them.
 	request.Env = mergeEnv(request.Env, edits.Process.Env)
 	for _, group := range edits.Process.User.AdditionalGids {
 		request.HostConfig.GroupAdd = append(request.HostConfig.GroupAdd, strconv.FormatUint(uint64(group), 10))
@@ -60,33 +61,13 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 	return c.Mounts, nil
 }
 
-// cdiNames includes the annotations that older device plugins use.
-func cdiNames(config *runtimeapi.ContainerConfig) ([]string, error) {
-	_, names, err := cdi.ParseAnnotations(config.GetAnnotations())
-	if err != nil {
-		return nil, errclass.Invalid.Errorf("annotations: %w", err)
-	}
-	for _, device := range config.GetCDIDevices() {
-		names = append(names, device.GetName())
-	}
-	slices.Sort(names)
-	return slices.Compact(names), nil
-}
-
-// cdiEdits reads the specs afresh, and returns what the devices add to an empty container.
+// cdiEdits returns what the devices add to an empty container.
 func cdiEdits(dirs, names []string, user *runtimeapi.LinuxContainerUser) (*specs.Spec, error) {
-	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
-	if err != nil {
-		return nil, fmt.Errorf("read CDI specs: %w", err)
-	}
 	edits := &specs.Spec{
 		Process: &specs.Process{User: specs.User{UID: uint32(user.GetUid()), GID: uint32(user.GetGid())}},
 		Linux:   &specs.Linux{Resources: &specs.LinuxResources{}},
 	}
-	if _, err := cache.InjectDevices(edits, names...); err != nil {
-		return nil, errclass.Invalid.Errorf("CDI_devices: %w (specs are read from %s)", err, strings.Join(dirs, ", "))
-	}
-	return edits, nil
+	return edits, ocispec.InjectCDIDevices(edits, names, dirs)
 }
 
 // beyondEngineAPI names an edit that no field of the API expresses, or returns "".

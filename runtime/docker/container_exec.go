@@ -7,21 +7,14 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"syscall"
 	"time"
 
-	"github.com/containerd/containerd/api/types/task"
 	"github.com/docker/docker/api/types"
 	"github.com/docker/docker/api/types/container"
-	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/poll"
 )
-
-// killLimit keeps the kills of a frozen container's probes from piling up. The core ends such a command later.
-const killLimit = time.Minute
 
 // execution is one exec in a container.
 type execution struct {
@@ -30,7 +23,7 @@ type execution struct {
 	containerID string
 }
 
-// Exec runs a command in a container and returns its exit code. A command that has exited by the
+// Exec implements backend.Commands. A command that has exited by the
 // deadline is no timeout, even if Docker says so only afterwards.
 func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, streams backend.Streams, created func(execID string)) (int, error) {
 	d, err := b.daemon()
@@ -71,7 +64,8 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 	streams.Stdout = head
 	s := &session{
 		conn: conn, streams: streams, containerID: ref.ID, raw: streams.TTY,
-		// On a terminal, Docker would answer the end of stdin by dropping the output.
+		// On a terminal, Docker answers the end of stdin by closing the output
+		// (CopyStreams in moby's daemon/internal/stream/attach.go).
 		keepStdin: streams.TTY,
 		pid:       e.runningPID,
 		resize: func(ctx context.Context, size container.ResizeOptions) error {
@@ -117,59 +111,6 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 	return container.ExecInspect{}, err
 }
 
-// kill kills the command and its children, for which Docker has no request. If the command had
-// exited by itself, it returns how.
-func (e execution) kill(ctx context.Context) *container.ExecInspect {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), killLimit)
-	defer cancel()
-	// Docker answers our start request before it starts the process.
-	state, err := e.inspectUntil(ctx, hasStarted)
-	if err == nil && state.Running && errors.Is(syscall.Kill(state.Pid, 0), syscall.ESRCH) {
-		// Docker handles a container's exits one at a time, and has not come to this one.
-		state, err = e.inspectUntil(ctx, hasEnded)
-	}
-	if err == nil && !state.Running {
-		return &state
-	}
-	if err == nil {
-		err = host.KillTree(state.Pid, e.containerID)
-	}
-	if errclass.NotFound.Ignore(err) != nil {
-		logrus.WithError(err).WithField("container", e.containerID).Warn("An abandoned exec may still be running")
-	}
-	return nil
-}
-
-// EndExec kills a command that no caller waits for. A dockerd that has restarted has forgotten it, but its containerd has not.
-func (b *Backend) EndExec(ctx context.Context, ref backend.Ref, execID string) error {
-	d, err := b.daemon()
-	if err != nil {
-		return err
-	}
-	pid, err := execution{d: d, id: execID, containerID: ref.ID}.runningPID(ctx)
-	if errors.Is(err, errclass.NotFound) && d.underlay != nil {
-		pid, err = d.underlay.execPID(ctx, ref.ID, execID)
-	}
-	if err != nil || pid == 0 {
-		return err
-	}
-	return host.KillTree(pid, ref.ID)
-}
-
-// execPID returns 0 for a command that is not running.
-func (u *underlay) execPID(ctx context.Context, id, execID string) (int, error) {
-	switch process, err := u.process(ctx, id, execID); {
-	case err != nil:
-		return 0, unlessAbsent(err)
-	case process.GetStatus() == task.Status_UNKNOWN:
-		return 0, errors.New("the container's shim does not answer")
-	case process.GetStatus() == task.Status_STOPPED:
-		return 0, nil
-	default:
-		return int(process.GetPid()), nil
-	}
-}
-
 func (e execution) runningPID(ctx context.Context) (int, error) {
 	state, err := e.inspectUntil(ctx, func(state container.ExecInspect) bool { return state.Pid != 0 || !state.Running })
 	if !state.Running {
@@ -184,18 +125,15 @@ func hasStarted(state container.ExecInspect) bool { return state.Pid != 0 || sta
 func hasEnded(state container.ExecInspect) bool { return !state.Running }
 
 // inspectUntil nearly always asks once. It asks again only in the moments when Docker's record lags.
-func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecInspect) bool) (container.ExecInspect, error) {
-	for pause := time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		state, err := ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
-		if err != nil || ready(state) {
-			return state, err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			return state, ctx.Err()
-		}
+func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecInspect) bool) (state container.ExecInspect, err error) {
+	gaveUp := poll.Pace{First: time.Millisecond, Longest: 250 * time.Millisecond}.Until(ctx, func() bool {
+		state, err = ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
+		return err != nil || ready(state)
+	})
+	if gaveUp != nil {
+		return state, ctx.Err()
 	}
+	return state, err
 }
 
 // headWriter keeps the start of a command's stdout. It holds back the reason that Docker writes there

@@ -1,11 +1,8 @@
 package docker
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 
 	"github.com/containerd/containerd/v2/pkg/oci"
@@ -30,8 +27,8 @@ func (d *daemon) privilegedFlagFails() bool {
 	}
 }
 
-// spellOutPrivileges replaces the privileged flag by all that it stands for. It returns mounts with those that this adds.
-func spellOutPrivileges(host *container.HostConfig, c *backend.Container, mounts []*runtimeapi.Mount, stage *stage) ([]*runtimeapi.Mount, error) {
+// expandPrivileged replaces the privileged flag by all that it stands for. It returns mounts with those that this adds.
+func expandPrivileged(host *container.HostConfig, c *backend.Container, mounts []*runtimeapi.Mount, stage *stage) ([]*runtimeapi.Mount, error) {
 	host.Privileged = false
 	host.MaskedPaths, host.ReadonlyPaths = []string{}, []string{}
 	if c.Security.Seccomp.Type == runtimeapi.SecurityProfile_RuntimeDefault {
@@ -64,44 +61,4 @@ func spellOutPrivileges(host *container.HostConfig, c *backend.Container, mounts
 		}
 	}
 	return mounts, nil
-}
-
-// addSysfs mounts a sysfs that shows the interfaces of a network namespace, or with "" the node's.
-func (s *stage) addSysfs(netNS string) (string, error) {
-	target, err := s.makeMountPoint("/sys")
-	if err != nil {
-		return "", err
-	}
-	mount := func() error {
-		return unix.Mount("sysfs", target, "sysfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
-	}
-	if netNS == "" {
-		return target, mount()
-	}
-	done := make(chan error)
-	go func() { done <- inNetwork(netNS, mount) }()
-	return target, <-done
-}
-
-// inNetwork needs a goroutine of its own: a thread that cannot return stays locked, and ends with it.
-func inNetwork(netNS string, work func() error) error {
-	runtime.LockOSThread()
-	home, err := os.Open("/proc/thread-self/ns/net")
-	if err != nil {
-		return err
-	}
-	defer home.Close()
-	pod, err := os.Open(netNS)
-	if err != nil {
-		return err
-	}
-	defer pod.Close()
-	if err = unix.Setns(int(pod.Fd()), unix.CLONE_NEWNET); err == nil {
-		err = work()
-	}
-	if stuck := unix.Setns(int(home.Fd()), unix.CLONE_NEWNET); stuck != nil {
-		return errors.Join(err, stuck)
-	}
-	runtime.UnlockOSThread()
-	return err
 }

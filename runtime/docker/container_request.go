@@ -18,8 +18,9 @@ import (
 	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
-// The conventions of dockershim and cri-dockerd. Agents tell pause containers apart by them. After
-// a switch back, they let kubelet see and remove what we left, where it would run each pod twice.
+// The conventions of dockershim and cri-dockerd. Monitoring agents tell pause containers apart by them.
+// If a node goes back to cri-dockerd, they let kubelet see and remove our containers. Without them it
+// would start each pod a second time.
 const (
 	labelType     = "io.kubernetes.docker.type"
 	labelLogPath  = "io.kubernetes.container.logpath"
@@ -40,23 +41,16 @@ const (
 // processRequest translates what pause and workload containers have in common. It sets every field
 // that the image or the daemon's defaults would otherwise fill.
 func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*container.CreateRequest, error) {
-	if userns := namespaceOptions(p.Pod).GetUsernsOptions(); userns != nil && userns.GetMode() != runtimeapi.NamespaceMode_NODE {
-		return nil, unsupported("namespace_options.userns_options", "Docker cannot give a pod a user namespace")
-	}
+	// The core checked this when the pod was made, but daemon.json may have changed since.
 	if _, known := d.facts.Handler(p.Pod.Handler); !known {
 		return nil, errclass.Invalid.Errorf("runtime_handler: Docker has no runtime %q; add it to runtimes in daemon.json", p.Pod.Handler)
 	}
-	if len(p.Args) == 0 || p.Args[0] == "" {
-		return nil, errclass.Invalid.Errorf("command: neither the request nor the image names a program")
-	}
-	// Docker adds the image's variables by itself, and runc quotes this one whole as it fails.
+	// Docker adds the image's variables by itself (merge in moby's daemon/commit.go). runc refuses one
+	// without a name, and its error would quote the value, which may be a secret.
 	if slices.ContainsFunc(p.Image.Config.Env, func(variable string) bool { return strings.HasPrefix(variable, "=") }) {
 		return nil, unsupported("the image's ENV", "Docker cannot leave out its variable that has no name")
 	}
-	resources, err := engineResources(p.Resources)
-	if err != nil {
-		return nil, err
-	}
+	resources := engineResources(p.Resources)
 	resources.CgroupParent = d.cgroupParent(p.Pod)
 
 	labels := map[string]string{}
@@ -97,7 +91,7 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 // annotations passes on none of the pod's own: runc and the shim take orders from annotations.
 func (d *daemon) annotations(pod *backend.Pod, kind string) map[string]string {
 	switch {
-	case d.onHost(pod.Handler):
+	case d.runsOnHost(pod.Handler):
 		return map[string]string{annotationShimGroup: pod.Key}
 	case kind == typePause:
 		return map[string]string{annotationType: "sandbox"}
@@ -124,7 +118,7 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 	}
 
 	sysctls := pause.Pod.Config.GetLinux().GetSysctls()
-	if !d.onHost(pause.Pod.Handler) {
+	if !d.runsOnHost(pause.Pod.Handler) {
 		host.Sysctls = sysctls
 	}
 	namespaces := namespaceOptions(pause.Pod)

@@ -15,22 +15,22 @@ import (
 	"github.com/criserver/criserver/internal/host"
 )
 
-// StartTask starts a created container. It calls created when Docker's containerd tells of the process.
+// StartTask implements backend.Tasks. It calls created when Docker's containerd tells of the process.
 func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return backend.State{}, err
 	}
-	known := b.containers.get(ref.ID)
-	known.witnessInto(ref.Dir)
-	known.made.Store(&created)
-	defer known.made.Store(nil)
-	known.ownStart.Store(true)
+	cached := b.containers.get(ref.ID)
+	cached.setDir(ref.Dir)
+	cached.onCreated.Store(&created)
+	defer cached.onCreated.Store(nil)
+	cached.ownStart.Store(true)
 	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
 	if err != nil {
-		known.ownStart.Store(false)
+		cached.ownStart.Store(false)
 		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
-			loadRecord(ref).killStrays(ctx, ref.ID)
+			loadInfo(ref).onHost(ref.ID).KillProcesses(ctx)
 		}
 		return backend.State{}, explainStart(err, ref.ID)
 	}
@@ -39,37 +39,25 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 	if err != nil || state.Phase != backend.Running {
 		return state, err
 	}
-	if err := known.limitOnce(ref, state.PID); err != nil && host.InContainer(state.PID, ref.ID) {
+	if err := cached.applyCgroupSettings(ref, state.PID); err != nil && host.InContainer(state.PID, ref.ID) {
 		// It must not run on without its limits.
 		return backend.State{}, errors.Join(err, b.Signal(context.WithoutCancel(ctx), ref, syscall.SIGKILL))
 	}
 	return state, nil
 }
 
-// AbortStart kills the OCI runtime, since Docker has no way to cancel a start and holds the
-// container's lock throughout one (containerStart in moby's daemon/start.go).
-func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
-	ids, _ := b.daemonIDs(ctx, ref) // The core calls again.
-	for _, id := range ids {
-		if err := host.KillRuntime(id); err != nil {
-			logrus.WithError(err).WithField("container", id).Warn("The OCI runtime was not killed")
-		}
-		loadRecord(ref).killStrays(ctx, id)
-	}
-}
-
 func explainStart(err error, id string) error {
 	switch {
-	case errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+id):
-		// It is something that the container joins that is missing.
+	case missingBesides(err, id):
+		// What is missing is a container whose namespace this one joins.
 		return errclass.WrongState.Wrap(err)
-	case says(err, "create failed: unshare: Invalid argument"):
+	case errclass.Mentions(err, "create failed: unshare: Invalid argument"):
 		return errclass.Unsupported.Errorf(`namespace_options.pid: crun cannot join a PID namespace while Docker gives each container a time namespace; set "features": {"time-namespaces": false} in daemon.json: %w`, err)
 	}
 	return err
 }
 
-// Inspect returns the container's true state.
+// Inspect implements backend.Tasks.
 func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, error) {
 	d, err := b.daemon()
 	if err != nil {
@@ -80,10 +68,10 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		state, err = b.endForgottenStart(ctx, d, ref)
 	}
 	if state.Phase == backend.Exited {
-		loadRecord(ref).killStrays(ctx, ref.ID)
+		loadInfo(ref).onHost(ref.ID).KillProcesses(ctx)
 	}
-	if known := b.containers.peek(ref.ID); known != nil && state.Phase == backend.Running {
-		if err := known.limitOnce(ref, state.PID); err != nil {
+	if cached := b.containers.peek(ref.ID); cached != nil && state.Phase == backend.Running {
+		if err := cached.applyCgroupSettings(ref, state.PID); err != nil {
 			logrus.WithError(err).WithField("container", ref.ID).Warn("A running container lacks some of its limits")
 		}
 	}
@@ -91,31 +79,31 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 }
 
 func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backend.State, error) {
-	// Taken before the request, so that a removal meanwhile forgets it for good.
-	known := b.containers.get(ref.ID)
-	known.witnessInto(ref.Dir)
-	// For an exit that we did not hear of.
-	look := time.AfterFunc(slowInspect, func() { d.underlay.killSurvivors(ctx, ref) })
-	inspected, state, err := d.trueState(ctx, ref)
-	look.Stop()
+	// Get the entry before the request. Getting it afterwards could bring it back after a removal, and leak it.
+	cached := b.containers.get(ref.ID)
+	cached.setDir(ref.Dir)
+	// A slow inspect may mean that dockerd is waiting for orphans, after an exit whose event we missed.
+	slow := time.AfterFunc(slowInspect, func() { killOrphans(ctx, d.containerd, ref) })
+	inspected, state, err := d.correctedState(ctx, ref)
+	slow.Stop()
 	if err != nil {
 		if errors.Is(err, errclass.NotFound) {
 			b.containers.forget(ref.ID)
 		}
 		return backend.State{}, err
 	}
-	known.imageID.Store(&inspected.Image)
-	known.hostPID.Store(0)
-	state.Sandboxed = !d.onHost(inspected.HostConfig.Runtime)
+	cached.imageID.Store(&inspected.Image)
+	cached.hostPID.Store(0)
+	state.Sandboxed = !d.runsOnHost(inspected.HostConfig.Runtime)
 	if state.Phase == backend.Running && !state.Sandboxed {
-		known.hostPID.Store(int64(state.PID))
+		cached.hostPID.Store(int64(state.PID))
 	}
-	if dir := known.layerDir.Load(); dir != nil {
+	if dir := cached.layerDir.Load(); dir != nil {
 		state.LayerDir = *dir
 	} else if inspected.Config.Labels[labelType] != typePause {
 		if dir := d.layerDir(ctx, inspected); dir != "" {
 			state.LayerDir = dir
-			known.layerDir.Store(&dir)
+			cached.layerDir.Store(&dir)
 		}
 	}
 	return state, nil
@@ -141,7 +129,7 @@ func translateState(s *container.State) backend.State {
 		state.Phase, state.FinishedAt = backend.Exited, parseTime(s.FinishedAt)
 		state.ExitCode, state.OOMKilled = int32(s.ExitCode), s.OOMKilled
 		if !state.FinishedAt.IsZero() && state.FinishedAt.Before(state.StartedAt) {
-			// Docker 20.10 notes the start late, when a quick process has already ended.
+			// Docker 20.10 records the start late, when a quick process has already ended.
 			state.StartedAt = state.FinishedAt
 		}
 	}

@@ -15,25 +15,26 @@ import (
 	"github.com/criserver/criserver/internal/host"
 )
 
-// Signal has Docker signal the main process.
+// Signal implements backend.Tasks.
 func (b *Backend) Signal(ctx context.Context, ref backend.Ref, signal syscall.Signal) error {
 	d, err := b.daemon()
 	if err != nil {
 		return err
 	}
 	err = tell(d, "container_kill", func() error { return d.api.ContainerKill(ctx, ref.ID, strconv.Itoa(int(signal))) })
-	if errors.Is(err, errclass.NotFound) || says(err, "is not running") || killedButSlow(err) {
+	if errors.Is(err, errclass.NotFound) || errclass.Mentions(err, "is not running") || killedButSlow(err) {
 		return nil
 	}
 	return err
 }
 
 // killedButSlow recognises a SIGKILL whose exit Docker did not hear of within its own 12 s (Kill in moby's daemon/kill.go).
-func killedButSlow(err error) bool { return says(err, "did not receive an exit event") }
+func killedButSlow(err error) bool { return errclass.Mentions(err, "did not receive an exit event") }
 
-// Release frees what we hold for an ended container. Docker has already freed its own part.
+// Release implements backend.Tasks. Docker has already freed its own part. Ours are the staged mounts, and a
+// cgroup that the core made for a start that then failed.
 func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
-	loadRecord(ref).removeUnusedCgroup(ref.ID)
+	loadInfo(ref).onHost(ref.ID).RemoveCgroup()
 	if _, err := os.Lstat(stageDir(ref)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
@@ -52,7 +53,7 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	return unstage(ref)
 }
 
-// Remove kills and removes a container in any state.
+// Remove implements backend.Containers.
 func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	d, err := b.daemon()
 	if err != nil {
@@ -63,9 +64,10 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 		return err
 	}
 	for _, id := range ids {
-		known := b.containers.peek(id)
-		if known != nil && host.Signal(ctx, int(known.hostPID.Load()), id, syscall.SIGKILL) {
-			// A forced removal that overtakes Docker's handling of the exit can fail.
+		cached := b.containers.peek(id)
+		if cached != nil && host.Signal(ctx, int(cached.hostPID.Load()), id, syscall.SIGKILL) {
+			// Killing it ourselves is quicker than Docker's way. But a forced removal can fail if it overtakes
+			// Docker's handling of that exit, so wait for it.
 			if err := tell(d, "container_wait", func() error { return d.wait(ctx, id, container.WaitConditionNotRunning) }); errclass.NotFound.Ignore(err) != nil {
 				return err
 			}
@@ -73,13 +75,13 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 		if err := d.remove(ctx, id); err != nil {
 			return err
 		}
-		d.clearDebris(ctx, loadRecord(ref), id)
+		d.clearLeftovers(ctx, loadInfo(ref), id)
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		b.containers.forget(id)
-		if known != nil && known.imageID.Load() != nil {
-			b.finishRemoval(ctx, d, *known.imageID.Load())
+		if cached != nil && cached.imageID.Load() != nil {
+			b.finishRemoval(ctx, d, *cached.imageID.Load())
 		}
 	}
 	return unstage(ref)
@@ -108,7 +110,8 @@ func (d *daemon) remove(ctx context.Context, id string) error {
 		for killedButSlow(err) {
 			err = d.api.ContainerRemove(ctx, id, options)
 		}
-		if says(err, "already in progress") {
+		// Docker refuses a second removal while one is under way (in moby's daemon/delete.go).
+		if errclass.Mentions(err, "already in progress") {
 			return d.wait(ctx, id, container.WaitConditionRemoved)
 		}
 		return err

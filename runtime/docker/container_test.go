@@ -14,6 +14,8 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/spec"
+	"github.com/criserver/criserver/internal/spec/validate"
 )
 
 func testContainer(t *testing.T) *backend.Container {
@@ -40,21 +42,14 @@ func TestWhatDockerCannotDoIsRefusedByName(t *testing.T) {
 		"the image's ENV":           func(c *backend.Container) { c.Image.Config.Env = []string{"=secret"} },
 		"add_ambient_capabilities":  func(c *backend.Container) { c.Security.Ambient = []string{"CAP_NET_RAW"} },
 		"add_capabilities: CAP_BPF": func(c *backend.Container) { c.Security.Capabilities = []string{"CAP_BPF"} },
-		"userns_options": func(c *backend.Container) {
-			c.Pod.Config.Linux = &runtimeapi.LinuxPodSandboxConfig{SecurityContext: &runtimeapi.LinuxSandboxSecurityContext{
-				NamespaceOptions: &runtimeapi.NamespaceOption{UsernsOptions: &runtimeapi.UserNamespace{Mode: runtimeapi.NamespaceMode_POD}},
-			}}
-		},
 		"selinux_options": func(c *backend.Container) {
 			c.Security.ProcessLabel = "u:r:spc_t:s0"
 			c.Config.Linux = &runtimeapi.LinuxContainerConfig{SecurityContext: &runtimeapi.LinuxContainerSecurityContext{
 				SelinuxOptions: &runtimeapi.SELinuxOption{Type: "spc_t"},
 			}}
 		},
-		"uidMappings":         withMount(&runtimeapi.Mount{HostPath: "/", UidMappings: []*runtimeapi.IDMapping{{Length: 1}}}),
-		"recursive_read_only": withMount(&runtimeapi.Mount{HostPath: "/", Readonly: true, RecursiveReadOnly: true}),
-		"mount_options":       withMount(&runtimeapi.Mount{HostPath: "/", MountOptions: []string{"size=1m"}}),
-		"Docker 28":           withMount(&runtimeapi.Mount{Image: &runtimeapi.ImageSpec{Image: "sha256:2"}}),
+		"mount_options": withMount(&runtimeapi.Mount{HostPath: "/", MountOptions: []string{"size=1m"}}),
+		"Docker 28":     withMount(&runtimeapi.Mount{Image: &runtimeapi.ImageSpec{Image: "sha256:2"}}),
 	} {
 		t.Run(field, func(t *testing.T) {
 			b, _ := connectFake(t, "1.41")
@@ -66,6 +61,14 @@ func TestWhatDockerCannotDoIsRefusedByName(t *testing.T) {
 			assert.NotContains(t, err.Error(), "secret")
 		})
 	}
+}
+
+// The core refuses userns_options, uidMappings and recursive_read_only by these facts.
+func TestAnOldDockerAdvertisesNoFeatureThatItLacks(t *testing.T) {
+	b, _ := connectFake(t, "1.41")
+	facts, err := b.Connect(t.Context())
+	require.NoError(t, err)
+	assert.Equal(t, []backend.Handler{{Name: ""}, {Name: "runc"}}, facts.Handlers)
 }
 
 func TestNamesSuitDockerAndKeepTheirParts(t *testing.T) {
@@ -118,31 +121,36 @@ func TestUserIsLeftToDockerOnlyWhereItWouldChooseTheSame(t *testing.T) {
 	assert.Equal(t, []string{"0:0", "10", "20"}, asked(), "Docker would use the image's user")
 }
 
-func TestSwapIsOffUnlessAskedFor(t *testing.T) {
-	resources, err := engineResources(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 64 << 20})
+// fitted is what the core hands to a backend on a node that accounts for swap.
+func fitted(t *testing.T, memory, swap int64) *runtimeapi.LinuxContainerResources {
+	t.Helper()
+	resources, err := spec.Limits{Swap: true}.Fit(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: memory, MemorySwapLimitInBytes: swap})
 	require.NoError(t, err)
-	assert.EqualValues(t, 64<<20, resources.MemorySwap)
+	return resources
+}
+
+func TestSwapIsOffUnlessAskedFor(t *testing.T) {
+	assert.EqualValues(t, 64<<20, engineResources(fitted(t, 64<<20, 0)).MemorySwap)
 }
 
 func TestASmallMemoryLimitKeepsItsSwapAllowance(t *testing.T) {
 	for swap, want := range map[int64]int64{0: minMemory, 4 << 20: minMemory, 5 << 20: minMemory + 1<<20, unlimited: unlimited} {
-		resources, err := engineResources(&runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 4 << 20, MemorySwapLimitInBytes: swap})
-		require.NoError(t, err)
+		resources := engineResources(fitted(t, 4<<20, swap))
 		assert.Equal(t, []int64{minMemory, want}, []int64{resources.Memory, resources.MemorySwap}, swap)
 	}
 }
 
 func TestCgroupKeysCannotLeaveTheCgroup(t *testing.T) {
 	for _, key := range []string{"../memory.max", "memory.max/..", "..", "memory"} {
-		_, err := cgroupFiles(&runtimeapi.LinuxContainerResources{Unified: map[string]string{key: "1"}})
+		err := validate.Resources("resources", &runtimeapi.LinuxContainerResources{Unified: map[string]string{key: "1"}})
 		assert.ErrorIs(t, err, errclass.Invalid, key)
 	}
 }
 
 func TestCgroupPathUnderEachDriver(t *testing.T) {
-	assert.Equal(t, "/kubepods/pod1/id", record{CgroupParent: "/kubepods/pod1"}.cgroupPath("id"))
-	assert.Equal(t, "/kubepods.slice/kubepods-pod1.slice/docker-id.scope", record{CgroupParent: "kubepods-pod1.slice", Systemd: true}.cgroupPath("id"))
-	assert.Empty(t, record{CgroupParent: "/kubepods/pod1"}.cgroupPath(""))
+	assert.Equal(t, "/kubepods/pod1/id", containerInfo{CgroupParent: "/kubepods/pod1"}.onHost("id").Cgroup.Path)
+	assert.Equal(t, "/kubepods.slice/kubepods-pod1.slice/docker-id.scope", containerInfo{CgroupParent: "kubepods-pod1.slice", Systemd: true}.onHost("id").Cgroup.Path)
+	assert.Empty(t, containerInfo{CgroupParent: "/kubepods/pod1"}.onHost("").Cgroup.Path)
 }
 
 func TestStateHasNoTimeThatHasNotCome(t *testing.T) {

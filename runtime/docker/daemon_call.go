@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/containerd/errdefs"
@@ -69,7 +68,7 @@ func classify(err error) error {
 	switch {
 	case client.IsErrConnectionFailed(err), brokenSocket, errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		return errclass.Unavailable.Wrap(err)
-	case strings.Contains(err.Error(), "no space left on device"), strings.Contains(err.Error(), "disk quota exceeded"):
+	case errclass.Mentions(err, "no space left on device", "disk quota exceeded"):
 		return errclass.Exhausted.Wrap(err)
 	case errdefs.IsNotFound(err):
 		return errclass.NotFound.Wrap(err)
@@ -83,8 +82,10 @@ func classify(err error) error {
 	return err
 }
 
-// says reports whether the daemon's error holds this text, for faults that have no status of their own.
-func says(err error, text string) bool { return err != nil && strings.Contains(err.Error(), text) }
+// missingBesides recognises a "not found" that is about something other than the container with this ID.
+func missingBesides(err error, id string) bool {
+	return errors.Is(err, errclass.NotFound) && !errclass.Mentions(err, "No such container: "+id)
+}
 
 // unsupported refuses a CRI field that no Docker can honour.
 func unsupported(field, reason string) error {

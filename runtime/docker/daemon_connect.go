@@ -17,6 +17,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // The first API version with each feature.
@@ -42,10 +43,8 @@ type daemon struct {
 	// newestVersion is the newest that the daemon offers.
 	newestVersion string
 	facts         *backend.Facts
-	// underlay is nil unless Docker's containerd was found. It outlives this connection.
-	underlay *underlay
-	// creates is empty unless the layers are in that containerd, where we can free them.
-	creates createJournal
+	// containerd is nil unless Docker's containerd was found.
+	containerd *containerdapi.Client
 
 	lookups  imageLookups
 	removals singleflight.Group
@@ -65,10 +64,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		d.close()
 		return nil, err
 	}
-	d.underlay = b.joinUnderlay(d)
-	if d.underlay != nil && d.usesContainerdStore() {
-		d.creates = createJournal(b.options.JournalDir)
-	}
+	d.containerd = b.connectContainerd(d)
 	d.facts = d.describe(d.imageDir(ctx))
 	b.current.Swap(d).close()
 	return d.facts, nil

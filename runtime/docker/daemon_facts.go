@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 const runtimeFeaturesKey = "org.opencontainers.runtime-spec.features"
@@ -67,8 +68,8 @@ func (d *daemon) handler(name string) backend.Handler {
 	}
 }
 
-// onHost reports whether a runtime's containers are host processes. An unknown one's may not be.
-func (d *daemon) onHost(runtime string) bool {
+// runsOnHost reports whether a runtime's containers are host processes. An unknown one's may not be.
+func (d *daemon) runsOnHost(runtime string) bool {
 	handler, known := d.facts.Handler(runtime)
 	return known && !handler.Sandboxed
 }
@@ -91,4 +92,8 @@ func (d *daemon) securityOption(name string) string {
 		}
 	}
 	return ""
+}
+
+func (d *daemon) usesContainerdStore() bool {
+	return slices.Contains(d.info.DriverStatus, [2]string{"driver-type", containerdapi.SnapshotterPlugin})
 }

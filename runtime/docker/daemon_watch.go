@@ -26,17 +26,17 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 	for _, action := range []events.Action{events.ActionStart, events.ActionDie, events.ActionDestroy} {
 		filter.Add("event", string(action))
 	}
-	// The daemon answers before it subscribes. Asking for a replay from now closes that gap.
+	// The daemon answers before it subscribes (getEvents in moby's daemon/server/router/system/system_routes.go),
+	// so an event in between would be lost. Asking for a replay from now closes that gap.
 	messages, failed := d.api.Events(ctx, events.ListOptions{Since: eventTime(time.Now()), Filters: filter})
 	go d.watchImages(ctx)
-	go d.sweepCreates(ctx, d.creates.unanswered())
 
 	ended := make(chan error, 1)
 	go func() {
 		for {
 			select {
 			case message := <-messages:
-				// Start has already told the core of a start of our own.
+				// The core learns of a start of our own from the result of StartTask.
 				if message.Action != events.ActionStart || !b.containers.takeOwnStart(message.Actor.ID) {
 					changed(message.Actor.ID)
 				}
@@ -82,27 +82,29 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	}
 	var names []string
 	for _, summary := range summaries {
-		if summary.Labels[backend.LabelOwner] == b.options.Owner {
-			continue
+		if summary.Labels[backend.LabelOwner] != b.options.Owner {
+			names = append(names, strings.TrimPrefix(summary.Names[0], "/"))
 		}
-		names = append(names, strings.TrimPrefix(summary.Names[0], "/"))
 	}
 	return names, nil
 }
 
-// list goes by names as well as labels, because an image that was committed from a pod's container
-// passes its labels on to anyone's containers.
+// list leaves out the containers that no CRI server has made.
 func (b *Backend) list(ctx context.Context, options container.ListOptions) ([]container.Summary, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return nil, err
 	}
 	summaries, err := ask(d, "container_list", func() ([]container.Summary, error) { return d.api.ContainerList(ctx, options) })
-	return slices.DeleteFunc(summaries, func(summary container.Summary) bool {
-		return !slices.ContainsFunc(summary.Names, func(name string) bool {
-			return strings.HasPrefix(name, "/k8s_") || strings.HasPrefix(name, "/"+scratchPrefix)
-		})
-	}), err
+	return slices.DeleteFunc(summaries, func(summary container.Summary) bool { return !hasPodName(&summary) }), err
+}
+
+// hasPodName reports whether a container is named as a CRI server names its own. Labels alone prove
+// nothing: an image that was committed from a pod's container passes them on to anyone's containers.
+func hasPodName(summary *container.Summary) bool {
+	return slices.ContainsFunc(summary.Names, func(name string) bool {
+		return strings.HasPrefix(name, "/k8s_") || strings.HasPrefix(name, "/"+scratchPrefix)
+	})
 }
 
 func (b *Backend) ours() filters.Args {

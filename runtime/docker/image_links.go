@@ -3,7 +3,6 @@ package docker
 import (
 	"archive/tar"
 	"context"
-	"errors"
 	"io/fs"
 	"path"
 
@@ -33,9 +32,9 @@ func (d *daemon) readEntry(ctx context.Context, id, name string) (backend.Entry,
 	if err == nil && info.Mode&fs.ModeSymlink == 0 {
 		return backend.Entry{Dir: info.Mode.IsDir()}, nil
 	}
-	// A stat has only the end of a chain of links, and a mount may cover one on the way. An archive
-	// has the link's own text. Its failure also has a message, which tells a missing file from a
-	// missing container: the answer is cached.
+	// A stat gives only the end of a chain of links (containerStatPath in moby's daemon/archive_unix.go), but
+	// the core needs each step, since a mount may cover one. An archive has the link's own text. Unlike a
+	// stat, its failure also has a message, so a missing container is not cached as a missing file.
 	var entry backend.Entry
 	err = tell(d, "container_archive", func() error {
 		archive, _, err := d.api.CopyFromContainer(ctx, id, name)
@@ -51,9 +50,9 @@ func (d *daemon) readEntry(ctx context.Context, id, name string) (backend.Entry,
 		return err
 	})
 	switch {
-	case errors.Is(err, errclass.NotFound) && !says(err, "No such container: "+id):
+	case missingBesides(err, id):
 		return backend.Entry{}, nil
-	case says(err, "too many links"):
+	case errclass.Mentions(err, "too many links"):
 		// Docker describes no link that is part of a loop. One that leads to itself has the same effect.
 		return backend.Entry{Link: name}, nil
 	}

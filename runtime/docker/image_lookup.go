@@ -16,9 +16,12 @@ import (
 // lookupLife bounds how long a change that bypassed Docker, as with ctr, goes unseen.
 const lookupLife = time.Minute
 
-// imageLookups remembers what names led to. With the containerd store Docker adds up an image's
-// size on each inspect, and a pod's start needs two. An answer is reused only while the daemon has
-// had no image event since: its replay vouches for the last few events, and a subscription for the rest.
+// imageLookups caches what names led to. With the containerd store Docker adds up an image's size on each
+// inspect (ImageInspect in moby's daemon/containerd/image_inspect.go), and a pod's start needs two.
+//
+// An answer is reused only if the daemon has had no image event since. A subscription empties the cache
+// at each event, but may lag. So each use also asks Docker to replay the events since the answer, which
+// is not enough alone because Docker keeps only the last few.
 type imageLookups struct {
 	mu sync.Mutex
 	// byName is nil unless subscribed.
@@ -53,8 +56,8 @@ func (d *daemon) watchImages(ctx context.Context) {
 	}
 }
 
-// recallImage returns nil unless an earlier answer for the name still holds.
-func (d *daemon) recallImage(ctx context.Context, name string) *backend.Image {
+// cachedImage returns nil unless an earlier answer for the name still holds.
+func (d *daemon) cachedImage(ctx context.Context, name string) *backend.Image {
 	earlier := d.lookups.get(name)
 	if earlier.image == nil || time.Since(earlier.asked) > lookupLife {
 		return nil

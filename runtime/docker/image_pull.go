@@ -52,7 +52,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if pinned[named.String()] != "" {
 		err = errors.Join(err, d.pinAgain(ctx, named.String()))
 	}
-	if says(err, "NAME_UNKNOWN") || says(err, "MANIFEST_UNKNOWN") || says(err, "manifest unknown") {
+	if errclass.Mentions(err, "NAME_UNKNOWN", "MANIFEST_UNKNOWN", "manifest unknown") {
 		// The classic store passes some of a registry's answers on as its own failure.
 		return nil, errclass.NotFound.Wrap(err)
 	}
@@ -91,7 +91,8 @@ func (s pullStep) waitsOnRegistry() bool {
 }
 
 // followPull reads Docker's progress messages to their end, and returns the digest that they name. With the containerd
-// image store, Docker repeats a stalled layer's message ten times a second, so only a change counts as progress.
+// image store, Docker repeats a stalled layer's message ten times a second, so only a change counts as progress
+// (UpdateProgress in moby's daemon/containerd/progress.go).
 func followPull(messages io.Reader, progress func(waiting bool)) (digest string, _ error) {
 	layers := map[string]pullStep{}
 	decoder := json.NewDecoder(messages)

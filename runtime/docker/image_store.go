@@ -21,7 +21,7 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 	if err != nil {
 		return nil, err
 	}
-	found := d.recallImage(ctx, name)
+	found := d.cachedImage(ctx, name)
 	if found == nil {
 		if found, err = b.inspectImage(ctx, d, name); err != nil {
 			return nil, err
@@ -43,8 +43,9 @@ func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*ba
 	asked := time.Now()
 	inspect := func() (image.InspectResponse, error) { return d.api.ImageInspect(ctx, name) }
 	inspected, err := ask(d, "image_inspect", inspect)
-	// The containerd store says so of an image that is removed as it looks.
-	if says(err, "data changed during operation") {
+	// The containerd store says this of an image that is removed during the inspect (errInconsistentData
+	// in moby's daemon/containerd/image.go).
+	if errclass.Mentions(err, "data changed during operation") {
 		inspected, err = ask(d, "image_inspect", inspect)
 	}
 	if err != nil {
@@ -106,7 +107,8 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 	return images, nil
 }
 
-// impliedDigests are those that the containerd store shows on an inspect, but lists for one name only.
+// impliedDigests are the digests that the containerd store shows on an inspect. Its list has them for
+// one name only (singlePlatformImage in moby's daemon/containerd/image_list.go).
 func (d *daemon) impliedDigests(summary *image.Summary) []string {
 	if !d.usesContainerdStore() {
 		return nil
@@ -146,8 +148,8 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	// Of two removals at once, Docker answers one "not found" while the image is still there.
-	// So a removal is shared for as long as Docker works on it, whether or not its callers stay.
+	// Of two removals at once, Docker answers one "not found" while the image is still there (ImageDelete in
+	// moby's daemon/containerd/image_delete.go). So callers share one removal, which goes on even if they leave.
 	shared := d.removals.DoChan(id, func() (any, error) { return nil, b.removeOrHide(context.WithoutCancel(ctx), d, id) })
 	select {
 	case result := <-shared:

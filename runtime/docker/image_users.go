@@ -25,13 +25,7 @@ func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]strin
 	}
 	var users []string
 	for _, summary := range all {
-		name, ours := summary.ID, false
-		for _, alias := range summary.Names {
-			name = strings.TrimPrefix(alias, "/")
-			// An image that was committed from one of our containers passes the label on, so the name counts too.
-			ours = ours || summary.Labels[backend.LabelOwner] == b.options.Owner && (strings.HasPrefix(name, "k8s_") || strings.HasPrefix(name, scratchPrefix))
-		}
-		if ours {
+		if summary.Labels[backend.LabelOwner] == b.options.Owner && hasPodName(&summary) {
 			continue
 		}
 		uses, err := b.usesImage(ctx, d, &summary, image.ID)
@@ -39,7 +33,7 @@ func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]strin
 			return nil, err
 		}
 		if uses {
-			users = append(users, name)
+			users = append(users, displayName(&summary))
 		}
 	}
 	return users, nil
@@ -50,7 +44,7 @@ func (b *Backend) usesImage(ctx context.Context, d *daemon, summary *container.S
 		if point.Type != mount.TypeImage {
 			continue
 		}
-		// A list has a mounted image only as its user spelled it.
+		// The list names a mounted image as its user spelled it, not by its ID.
 		mounted, err := b.inspectImage(ctx, d, point.Name)
 		if errclass.NotFound.Ignore(err) != nil {
 			return false, err
@@ -60,4 +54,11 @@ func (b *Backend) usesImage(ctx context.Context, d *daemon, summary *container.S
 		}
 	}
 	return summary.ImageID == id, nil
+}
+
+func displayName(summary *container.Summary) string {
+	if len(summary.Names) == 0 {
+		return summary.ID
+	}
+	return strings.TrimPrefix(summary.Names[len(summary.Names)-1], "/")
 }

@@ -13,9 +13,10 @@ const (
 	inFlightBytes = 4 << 20
 )
 
-// outputBuffer stands between Docker and a slow reader. Two seconds after a process ends, Docker
-// discards whatever output it has not been able to send. So the buffer holds a process back while
-// it runs, and makes room for all that is in flight once it has ended.
+// outputBuffer stands between Docker and a slow reader. Two seconds after a process ends, Docker discards
+// whatever output it has not been able to send (ProcessEvent and handleContainerExit in moby's
+// daemon/monitor.go). So the buffer holds a process back while it runs, and makes room for all that is
+// in flight once it has ended.
 type outputBuffer struct {
 	// backlogged is called once, while there is still room for all that is in flight.
 	backlogged func()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"syscall"
 	"time"
 
@@ -16,10 +15,10 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/host"
 )
 
-// detachKeys replaces Docker's Ctrl-P Ctrl-Q, which cannot be turned off and would hold back each Ctrl-P.
+// detachKeys is a sequence that nobody types. Docker always listens for one on a terminal, and holds back
+// each key that begins it (copyEscapable in moby's daemon/internal/stream/attach.go). Its default begins with Ctrl-P.
 const detachKeys = "ctrl-^,ctrl-_,ctrl-^,ctrl-],ctrl-_,ctrl-@,ctrl-],ctrl-^,ctrl-@,ctrl-_,ctrl-],ctrl-@"
 
 // writePatience is how long an ended session waits for a write to its caller's stream to return.
@@ -109,35 +108,12 @@ func (s *session) send() {
 }
 
 func (s *session) followSize(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
+	s.streams.FollowResizes(ctx, func(size backend.TerminalSize) {
+		if !s.raw || size.Width == 0 || size.Height == 0 {
 			return
-		case size, open := <-s.streams.Resize:
-			if !open {
-				return
-			}
-			if !s.raw || size.Width == 0 || size.Height == 0 {
-				continue
-			}
-			if err := s.resize(ctx, container.ResizeOptions{Width: uint(size.Width), Height: uint(size.Height)}); err != nil {
-				logrus.WithError(err).WithField("container", s.containerID).Debug("The terminal was not resized")
-			}
 		}
-	}
-}
-
-// watchExit runs only for a slow reader, so that a quick command costs no further request.
-func (s *session) watchExit(ctx context.Context) {
-	pid, err := s.pid(ctx)
-	if err == nil && pid != 0 {
-		var running *host.Process
-		if running, err = host.OpenProcess(pid, s.containerID); err == nil {
-			defer running.Close()
-			running.Wait(ctx)
+		if err := s.resize(ctx, container.ResizeOptions{Width: uint(size.Width), Height: uint(size.Height)}); err != nil {
+			logrus.WithError(err).WithField("container", s.containerID).Debug("The terminal was not resized")
 		}
-	}
-	if err == nil || errors.Is(err, os.ErrProcessDone) {
-		s.buffer.processEnded()
-	}
+	})
 }

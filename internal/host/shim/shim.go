@@ -1,5 +1,9 @@
-// Package shim ends a shim that containerd has forgotten, as it can when a task's create is
-// cancelled by the death of its client.
+// Package shim ends a shim that containerd has lost track of.
+//
+// That happens when containerd or its client dies during a task's create
+// (https://github.com/containerd/containerd/issues/6860), or when a task's deletion is cancelled after
+// the shim has carried it out (https://github.com/containerd/containerd/issues/11392). containerd's
+// API then has no name for the shim, so this package finds it by its socket.
 package shim
 
 import (
@@ -24,6 +28,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/poll"
 )
 
 const (
@@ -43,7 +48,8 @@ type Group struct {
 	Name string
 }
 
-// sockets are named after the daemon's own spelling of its address.
+// sockets are where the group's shim may listen. The name is a hash that includes the daemon's address
+// as the daemon spells it (SocketAddress in containerd's pkg/shim/util_unix.go), so the default is tried too.
 func (g Group) sockets() []string {
 	var sockets []string
 	for _, address := range slices.Compact([]string{g.DaemonSocket, defaults.DefaultAddress}) {
@@ -53,8 +59,8 @@ func (g Group) sockets() []string {
 	return sockets
 }
 
-// Dismiss deletes a task that the daemon does not have from its shim, and asks that to leave. A shim
-// that still serves another task stays. alone says whether the daemon has no other task in the group.
+// Dismiss has the shim delete a task that the daemon no longer has, and asks it to exit. A shim that
+// still serves another task stays. alone says whether the daemon has no other task in the group.
 func (g Group) Dismiss(ctx context.Context, id string, alone func() bool) {
 	ctx, cancel := context.WithTimeoutCause(namespaces.WithNamespace(ctx, g.Namespace), answerPatience, errSilent)
 	defer cancel()
@@ -64,7 +70,7 @@ func (g Group) Dismiss(ctx context.Context, id string, alone func() bool) {
 			continue
 		}
 		client := ttrpc.NewClient(conn)
-		// Refusals are usual: a shim serves one version, and seldom has the task.
+		// Errors are usual here: a shim serves only one version of the API, and seldom has the task.
 		for _, service := range []string{"containerd.task.v2.Task", "containerd.task.v3.Task"} {
 			_ = client.Call(ctx, service, "Delete", &shimapi.DeleteRequest{ID: id}, &shimapi.DeleteResponse{})
 			// A slow shim would act on this later, perhaps in the middle of another task's create.
@@ -74,9 +80,9 @@ func (g Group) Dismiss(ctx context.Context, id string, alone func() bool) {
 		}
 		_ = client.Close()
 	}
-	// One whose bundle was deleted as it started waits for its log for ever. It holds the group's socket, so
-	// each later task of the group would wait for it. Silence alone proves nothing: a shim that is merely slow
-	// may hold the exit of another task.
+	// A shim whose bundle was deleted as it started waits for ever to open its log. It holds the group's socket,
+	// so each later task of the group would hang too. A silent shim is killed only if the group has no other
+	// task, because one that is merely slow may hold that task's exit status.
 	if errors.Is(context.Cause(ctx), errSilent) && alone() {
 		g.kill(func(_ int, args []string) bool { return hasFlag(args, "-id", id) })
 	}
@@ -95,10 +101,11 @@ func listening(ctx context.Context, socket string) bool {
 	return err == nil || errors.Is(err, syscall.EAGAIN) // The backlog of a hung shim is full.
 }
 
-// End kills the shim if it outlives the last container of its group. A shim stays while it knows of a
-// task, and cannot delete one whose bundle the daemon has removed. One that has lost its socket to a
-// twin is never asked to leave: on a busy node containerd starts a twin when connecting to the first
-// takes over 100 ms (CanConnect in its pkg/shim/util_unix.go).
+// End kills the shim if it outlives the last container of its group. That can happen in two ways:
+//   - A shim stays while it has a task, and cannot delete a task whose bundle the daemon has removed.
+//   - On a busy node containerd starts a second shim for the group when connecting to the first takes over
+//     100 ms (CanConnect in its pkg/shim/util_unix.go). The second takes over the socket, and nobody asks
+//     the first to exit.
 func (g Group) End(ctx context.Context) {
 	for _, socket := range g.sockets() {
 		if !staysOpen(ctx, socket) || g.killListener(ctx, socket) {
@@ -121,18 +128,11 @@ func (g Group) killListener(ctx context.Context, socket string) (ended bool) {
 	return false
 }
 
-// staysOpen reports whether something holds the socket for longer than a shim takes to leave.
+// staysOpen reports whether something holds the socket for longer than a shim takes to exit. It waits
+// even if ctx has ended, because its caller would kill the shim otherwise.
 func staysOpen(ctx context.Context, socket string) bool {
-	deadline := time.Now().Add(leavePatience)
-	for pause := time.Millisecond; ; pause = min(2*pause, 20*time.Millisecond) {
-		if !listening(ctx, socket) && len(boundTo(socket)) == 0 {
-			return false
-		}
-		if time.Now().After(deadline) {
-			return true
-		}
-		time.Sleep(pause)
-	}
+	pace := poll.Pace{First: time.Millisecond, Longest: 20 * time.Millisecond}
+	return !pace.For(context.WithoutCancel(ctx), leavePatience, func() bool { return !listening(ctx, socket) && len(boundTo(socket)) == 0 })
 }
 
 // boundTo names, as links in /proc/PID/fd do, the sockets that were bound to a path, even if that has been unlinked.
@@ -166,7 +166,7 @@ func holds(socket string) func(pid int, _ []string) bool {
 
 func (g Group) kill(chosen func(pid int, args []string) bool) {
 	err := host.KillChildless(func(pid int, args []string) bool {
-		return strings.HasPrefix(filepath.Base(args[0]), "containerd-shim") && hasFlag(args, "-namespace", g.Namespace) && chosen(pid, args)
+		return len(args) > 0 && strings.HasPrefix(filepath.Base(args[0]), "containerd-shim") && hasFlag(args, "-namespace", g.Namespace) && chosen(pid, args)
 	})
 	if err != nil {
 		logrus.WithError(err).WithField("group", g.Name).Warn("A shim that containerd has lost was not killed")

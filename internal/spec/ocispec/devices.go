@@ -32,21 +32,22 @@ func addDevices(ctx context.Context, spec *specs.Spec, devices []*runtimeapi.Dev
 	return nil
 }
 
-func injectCDI(spec *specs.Spec, config *runtimeapi.ContainerConfig, dirs []string) error {
+// CDIDeviceNames returns each CDI device of a container once. Older device plugins ask in annotations.
+func CDIDeviceNames(config *runtimeapi.ContainerConfig) ([]string, error) {
 	_, annotated, err := cdi.ParseAnnotations(config.GetAnnotations())
 	if err != nil {
-		return errclass.Invalid.Errorf("annotations: %w", err)
+		return nil, errclass.Invalid.Errorf("annotations: %w", err)
 	}
-	var names []string
-	for _, asked := range config.GetCDIDevices() {
-		names = append(names, asked.GetName())
+	var asked, names []string
+	for _, device := range config.GetCDIDevices() {
+		asked = append(asked, device.GetName())
 	}
-	for _, name := range annotated {
+	for _, name := range slices.Concat(asked, annotated) {
 		if !slices.Contains(names, name) {
 			names = append(names, name)
 		}
 	}
-	return InjectCDIDevices(spec, names, dirs)
+	return names, nil
 }
 
 // InjectCDIDevices reads the CDI specs anew for each container that wants a device. Few do, so that

@@ -36,7 +36,7 @@ func addMounts(spec *specs.Spec, pod *backend.Pod, mounts []*runtimeapi.Mount) {
 	}
 	parentsFirst := func(a, b *runtimeapi.Mount) int { return depth(a) - depth(b) }
 	for _, mount := range slices.SortedStableFunc(slices.Values(mounts), parentsFirst) {
-		propagation := propagationOption(mount.GetPropagation())
+		propagation := PropagationOption(mount.GetPropagation())
 		if propagation != "rprivate" && spec.Linux.RootfsPropagation != "rshared" {
 			spec.Linux.RootfsPropagation = propagation
 		}
@@ -51,7 +51,8 @@ func addMounts(spec *specs.Spec, pod *backend.Pod, mounts []*runtimeapi.Mount) {
 	}
 }
 
-func propagationOption(propagation runtimeapi.MountPropagation) string {
+// PropagationOption names a propagation as mount(8), the OCI spec and Docker all do.
+func PropagationOption(propagation runtimeapi.MountPropagation) string {
 	switch propagation {
 	case runtimeapi.MountPropagation_PROPAGATION_BIDIRECTIONAL:
 		return "rshared"

@@ -11,7 +11,7 @@ import (
 const unlimited = -1
 
 // SetResources replaces what CRI can express, and lifts the limits that wanted no longer has.
-func (n Node) SetResources(resources *specs.LinuxResources, wanted *runtimeapi.LinuxContainerResources) {
+func SetResources(resources *specs.LinuxResources, wanted *runtimeapi.LinuxContainerResources) {
 	if resources.CPU == nil {
 		resources.CPU = &specs.LinuxCPU{}
 	}
@@ -26,14 +26,7 @@ func (n Node) SetResources(resources *specs.LinuxResources, wanted *runtimeapi.L
 	}
 	memory := resources.Memory
 	memory.Limit = limit(memory.Limit, wanted.GetMemoryLimitInBytes())
-	if n.Swap {
-		// The figure is memory plus swap. Without one, a container may not swap its way past its limit.
-		swap := wanted.GetMemorySwapLimitInBytes()
-		if swap == 0 {
-			swap = wanted.GetMemoryLimitInBytes()
-		}
-		memory.Swap = limit(memory.Swap, swap)
-	}
+	memory.Swap = limit(memory.Swap, wanted.GetMemorySwapLimitInBytes())
 
 	resources.HugepageLimits = nil
 	for _, pages := range wanted.GetHugepageLimits() {

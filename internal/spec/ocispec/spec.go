@@ -31,9 +31,9 @@ const (
 type Node struct {
 	// Namespace is containerd's. It is the default cgroup parent under cgroupfs.
 	Namespace string
-	// Unified is set under cgroup v2, and Swap where swap is accounted for.
-	Unified, Swap bool
-	CDISpecDirs   []string
+	// Unified is set under cgroup v2.
+	Unified     bool
+	CDISpecDirs []string
 }
 
 // Pause builds a pause container's spec. A sandboxed runtime has a kernel of its own, so it is
@@ -114,7 +114,11 @@ func (n Node) Container(ctx context.Context, container *backend.Container, mount
 	if err := confine(spec, container.Security); err != nil {
 		return nil, err
 	}
-	return spec, injectCDI(spec, config, n.CDISpecDirs)
+	devices, err := CDIDeviceNames(config)
+	if err != nil {
+		return nil, err
+	}
+	return spec, InjectCDIDevices(spec, devices, n.CDISpecDirs)
 }
 
 // base is containerd's default spec with all that pause containers and workloads have in common.
@@ -133,7 +137,7 @@ func (n Node) base(ctx context.Context, process *backend.Process, mounts []*runt
 		OOMScoreAdj: &oomScore,
 	}
 	spec.Linux.CgroupsPath = n.cgroupsPath(pod, process.Ref.Key)
-	n.SetResources(spec.Linux.Resources, process.Resources)
+	SetResources(spec.Linux.Resources, process.Resources)
 	joinPod(spec, pod)
 	addMounts(spec, pod, mounts)
 	spec.Annotations = map[string]string{AnnotationSandboxID: cmp.Or(pod.ID, pod.Key)}

@@ -94,14 +94,13 @@ func TestSeccompProfileThatWouldFilterNothingIsRefused(t *testing.T) {
 
 func TestUpdateLiftsLimitsThatAreGone(t *testing.T) {
 	var resources specs.LinuxResources
-	node := Node{Swap: true}
-	node.SetResources(&resources, &runtimeapi.LinuxContainerResources{})
+	SetResources(&resources, &runtimeapi.LinuxContainerResources{})
 	assert.Equal(t, specs.LinuxResources{CPU: &specs.LinuxCPU{}, Memory: &specs.LinuxMemory{}}, resources)
 
-	node.SetResources(&resources, &runtimeapi.LinuxContainerResources{CpuQuota: 5000, MemoryLimitInBytes: 1 << 20})
+	SetResources(&resources, &runtimeapi.LinuxContainerResources{CpuQuota: 5000, MemoryLimitInBytes: 1 << 20, MemorySwapLimitInBytes: 1 << 20})
 	assert.Equal(t, []int64{5000, 1 << 20, 1 << 20}, []int64{*resources.CPU.Quota, *resources.Memory.Limit, *resources.Memory.Swap})
 
-	node.SetResources(&resources, &runtimeapi.LinuxContainerResources{})
+	SetResources(&resources, &runtimeapi.LinuxContainerResources{})
 	assert.Equal(t, []int64{-1, -1, -1}, []int64{*resources.CPU.Quota, *resources.Memory.Limit, *resources.Memory.Swap})
 }
 

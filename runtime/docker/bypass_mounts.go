@@ -12,6 +12,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host/nsthread"
 )
 
 const atimeFlags = unix.MS_NOATIME | unix.MS_RELATIME | unix.MS_STRICTATIME
@@ -33,8 +34,9 @@ var mountOptions = map[string]struct{ set, clear uintptr }{
 	"strictatime": {set: unix.MS_STRICTATIME, clear: atimeFlags},
 }
 
-// stage holds bind mounts with options that Docker cannot set. Docker then binds these, flags and all.
-// They sit on a tmpfs, so that a daemon that cannot see our mounts finds no source, not an empty one.
+// A stage holds the mounts that Docker cannot make, such as a bind mount with options. We mount each in the
+// container's directory, and Docker binds it from there, flags and all. The mount points are on a tmpfs, so
+// a daemon that cannot see our mounts fails for lack of a source, where it would bind an empty directory.
 type stage struct {
 	dir   string
 	count int
@@ -56,6 +58,21 @@ func (s *stage) add(m *runtimeapi.Mount) (string, error) {
 		return "", fmt.Errorf("apply mount_options under %s: %w", s.dir, err)
 	}
 	return target, nil
+}
+
+// addSysfs mounts a sysfs that shows the interfaces of a network namespace, or with "" the node's.
+func (s *stage) addSysfs(netNS string) (string, error) {
+	target, err := s.makeMountPoint("/sys")
+	if err != nil {
+		return "", err
+	}
+	mount := func() error {
+		return unix.Mount("sysfs", target, "sysfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+	}
+	if netNS == "" {
+		return target, mount()
+	}
+	return target, nsthread.InNetwork(netNS, mount)
 }
 
 // makeMountPoint makes a file or a directory, whichever source is.

@@ -12,6 +12,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 // cleanupTimeout bounds an undo that outlives its request.
@@ -45,41 +46,41 @@ func freshDir(dir string) func() (string, error) {
 
 // withLease keeps what work makes from the daemon's garbage collector until it returns. The sweep
 // finds a lease that we could not delete; the expiry is for a server that never comes back.
-func (b *Backend) withLease(ctx context.Context, daemon *connection, work func(context.Context) error) error {
+func (b *Backend) withLease(ctx context.Context, work func(context.Context) error) error {
 	lease := leases.Lease{ID: "criserver-" + rand.Text()}
 	b.mu.Lock()
 	b.leases[lease.ID] = struct{}{}
 	b.mu.Unlock()
-	ctx = b.scope(ctx)
+	ctx = b.api.Scope(ctx)
 	defer func() {
 		ctx, cancel := detach(ctx)
 		defer cancel()
-		_ = daemon.LeasesService().Delete(ctx, lease)
+		_ = b.api.LeasesService().Delete(ctx, lease)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.leases, lease.ID)
 	}()
-	_, err := daemon.LeasesService().Create(ctx, leases.WithID(lease.ID),
+	_, err := b.api.LeasesService().Create(ctx, leases.WithID(lease.ID),
 		leases.WithLabel(backend.LabelOwner, b.options.Owner), leases.WithExpiration(7*24*time.Hour))
 	if err != nil {
-		return failure("take a lease", err)
+		return containerdapi.Failure("take a lease", err)
 	}
 	return work(leases.WithLease(ctx, lease.ID))
 }
 
 // sweep frees what calls were holding when we were killed or lost the daemon.
-func (b *Backend) sweep(ctx context.Context, daemon *connection) {
+func (b *Backend) sweep(ctx context.Context) {
 	_, err := b.scratchDir()
 	if err == nil {
-		err = b.sweepLeases(ctx, daemon)
+		err = b.sweepLeases(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
 		logrus.WithError(err).Warn("Could not free what an earlier run left in containerd")
 	}
 }
 
-func (b *Backend) sweepLeases(ctx context.Context, daemon *connection) error {
-	ours, err := daemon.LeasesService().List(ctx, b.ownerFilter())
+func (b *Backend) sweepLeases(ctx context.Context) error {
+	ours, err := b.api.LeasesService().List(ctx, b.ownerFilter())
 	if err != nil {
 		return fmt.Errorf("list leases: %w", err)
 	}
@@ -90,7 +91,7 @@ func (b *Backend) sweepLeases(ctx context.Context, daemon *connection) error {
 		if inUse {
 			continue
 		}
-		if err := unlessAbsent(daemon.LeasesService().Delete(ctx, lease)); err != nil {
+		if err := containerdapi.IgnoreNotFound(b.api.LeasesService().Delete(ctx, lease)); err != nil {
 			return fmt.Errorf("delete lease %s: %w", lease.ID, err)
 		}
 	}

@@ -1,7 +1,6 @@
 package containerd
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,16 +9,16 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/ttrpc"
-	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/host"
 )
 
-// A taskShim is what /proc shows of the process that serves a task. It is stored state. Everything
-// here is a shortcut or a safety net: the zero value sends callers the long way, through the daemon.
+// A taskShim is what /proc shows of the process that serves a task. It is stored state. Its zero value is
+// valid: callers then go through the daemon, which is slower and can lose an exit.
 type taskShim struct {
 	Socket string `json:"socket,omitempty"`
 	// Version is that of the task API that it serves.
@@ -47,18 +46,13 @@ func (d descriptor) open() bool {
 
 // findShim looks at the parent of a created task.
 func findShim(taskPID int, c *container) taskShim {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", taskPID))
+	stat, err := host.Stat(taskPID)
 	if err != nil {
 		return taskShim{}
 	}
-	// The state and the parent follow the command's name, which may hold anything.
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) < 2 {
-		return taskShim{}
-	}
-	proc := "/proc/" + fields[1]
+	proc := fmt.Sprint("/proc/", stat.PPID)
 	found := taskShim{Outputs: map[string]shimOutput{}}
-	// It works in the bundle of the pod's first task, which is beside this one's.
+	// The shim's working directory is the bundle of the pod's first task, which is beside this task's.
 	if first, err := os.Readlink(proc + "/cwd"); err == nil {
 		found.Socket, found.Version = shimAddress(filepath.Join(filepath.Dir(first), c.id))
 	}
@@ -86,7 +80,8 @@ func findShim(taskPID int, c *container) taskShim {
 	return found
 }
 
-// shimAddress reads where a bundle's shim listens, as containerd does when it restarts.
+// shimAddress reads where a bundle's shim listens, from the files that containerd reads when it restarts
+// (restoreBootstrapParams in its core/runtime/v2/shim_manager.go).
 func shimAddress(bundle string) (socket string, version int) {
 	var bootstrap struct {
 		Version int    `json:"version"`
@@ -98,53 +93,6 @@ func shimAddress(bundle string) (socket string, version int) {
 		bootstrap.Address = string(address)
 	}
 	return strings.TrimPrefix(bootstrap.Address, "unix://"), max(bootstrap.Version, 2)
-}
-
-// hasWriter reports whether any process can still write to a stream, or whether that is not known.
-func (o shimOutput) hasWriter() bool {
-	pipe, err := unix.Open(o.Pipe.Path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return true
-	}
-	defer unix.Close(pipe)
-	state := []unix.PollFd{{Fd: int32(pipe)}}
-	_, _ = unix.Poll(state, 0)
-	return state[0].Revents&unix.POLLHUP == 0
-}
-
-// finishingOutput reports whether the shim is copying the last of some stream, and of none that could go on.
-func (s taskShim) finishingOutput() (finishing bool) {
-	for _, output := range s.Outputs {
-		if output.File.open() {
-			if !output.Pipe.open() || output.hasWriter() {
-				return false
-			}
-			finishing = true
-		}
-	}
-	return finishing
-}
-
-// awaitOutput reports whether the shim has closed an ended task's outputs. It waits for as long as
-// the shim is only behind, but briefly where a process outside the container may hold a stream open.
-// It also waits while the task cannot be deleted, since that is the only other way to see the output's end.
-func (s taskShim) awaitOutput(ctx context.Context, mayDelete func() bool) bool {
-	const patience = 250 * time.Millisecond
-	if len(s.Outputs) == 0 {
-		return false
-	}
-	return poll(ctx, patience, s.closedOutput) ||
-		waitFor(ctx, func() bool { return s.closedOutput() || !s.finishingOutput() && mayDelete() }) == nil && s.closedOutput()
-}
-
-// closedOutput reports whether the shim has closed all of Outputs.
-func (s taskShim) closedOutput() bool {
-	for _, output := range s.Outputs {
-		if output.File.open() {
-			return false
-		}
-	}
-	return true
 }
 
 // wait waits for a task's exit at its shim.
@@ -164,7 +112,19 @@ func (s taskShim) wait(ctx context.Context, namespace, id string) (*shimapi.Wait
 	return &reply, client.Call(namespaces.WithNamespace(ctx, namespace), service, "Wait", &shimapi.WaitRequest{ID: id}, &reply)
 }
 
-// shimHungUp goes by the text, which is all that the daemon passes on.
-func shimHungUp(err error) bool {
-	return strings.Contains(err.Error(), ttrpc.ErrClosed.Error()) || strings.Contains(err.Error(), ttrpc.ErrServerClosed.Error())
+// waitAtShim waits for the exit while the daemon is away. When containerd 1.7 or later starts, it deletes
+// each task that has ended and keeps no exit status (loadShim in its core/runtime/v2/shim_load.go, from
+// https://github.com/containerd/containerd/pull/6866). So the exit must be on our disk by then.
+func (b *Backend) waitAtShim(ctx context.Context, c *container) bool {
+	started := c.cached().task
+	if started == nil {
+		return false
+	}
+	reply, err := started.Shim.wait(ctx, b.options.Namespace, c.id)
+	if err != nil {
+		return false
+	}
+	c.recordExit(reply.GetExitStatus(), reply.GetExitedAt())
+	c.saveExit()
+	return true
 }

@@ -1,0 +1,43 @@
+package containerd
+
+import (
+	"context"
+	"fmt"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/cgroup"
+)
+
+// Cgroup implements backend.Containers.
+func (b *Backend) Cgroup(ctx context.Context, ref backend.Ref) (backend.Cgroup, error) {
+	c, s, err := b.open(ctx, ref)
+	if err != nil || s.sandboxed {
+		return backend.Cgroup{}, err
+	}
+	group := s.onHost.Cgroup
+	if started := c.cached().task; started != nil {
+		group.OOMKillsBefore = started.OOM.KillsBefore
+	}
+	return group, nil
+}
+
+// limitHugePages writes the limits that runc's update ignores.
+func limitHugePages(s *settings, limits []*runtimeapi.HugepageLimit) error {
+	if err := cgroup.At(s.onHost.Cgroup.Path).Apply(cgroup.HugePageSettings(limits)); err != nil {
+		return fmt.Errorf("limit the container's huge pages: %w", err)
+	}
+	return nil
+}
+
+// checkJoinedProcess makes sure that the PID by which the spec names a PID namespace is still the
+// process that the core meant. If that has ended, the PID may by now be any process's.
+func checkJoinedProcess(s *settings) error {
+	if s.joinID != "" && !s.sandboxed && !host.InContainer(s.joinPID, s.joinID) {
+		return errclass.WrongState.Errorf("container %s, whose PID namespace is to be joined, has ended", s.joinID)
+	}
+	return nil
+}

@@ -1,0 +1,19 @@
+package docker
+
+import (
+	"cmp"
+	"path/filepath"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/crilog"
+)
+
+// Spool implements backend.Containers. The core reads the json-file driver's file itself, because the
+// logs API cannot resume at an exact line, and does not work while dockerd is away.
+func (b *Backend) Spool(ref backend.Ref) crilog.Source {
+	root := defaultDataRoot
+	if d := b.current.Load(); d != nil {
+		root = d.info.DockerRootDir
+	}
+	return crilog.Source{JSONFile: filepath.Join(cmp.Or(loadInfo(ref).DataRoot, root), "containers", ref.ID, ref.ID+"-json.log")}
+}
