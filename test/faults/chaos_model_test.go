@@ -101,7 +101,9 @@ func (c *chaos) livePod(random *rand.Rand, port int32) error {
 
 func (m *podModel) runSandbox(config *runtimeapi.PodSandboxConfig) error {
 	err := m.insist("RunPodSandbox", func(ctx context.Context) (err error) {
-		m.pod, err = m.runPod(ctx, config)
+		if m.pod, err = m.runPod(ctx, config); err == nil {
+			m.ids.Store(m.pod.ID, nil)
+		}
 		return err
 	})
 	if err != nil || config.GetLinux().GetSecurityContext().GetNamespaceOptions().GetNetwork() == runtimeapi.NamespaceMode_NODE {
@@ -126,7 +128,9 @@ func (m *podModel) create(c *containerModel) error {
 	m.containers = append(m.containers, c)
 	m.mu.Unlock()
 	return m.insist("CreateContainer", func(ctx context.Context) (err error) {
-		c.Container, err = m.createContainer(ctx, m.pod, config)
+		if c.Container, err = m.createContainer(ctx, m.pod, config); err == nil {
+			m.ids.Store(c.ID, nil)
+		}
 		return err
 	})
 }

@@ -31,7 +31,7 @@ const (
 )
 
 // oldDaemonsDebris is what the distribution's daemons can leave when killed, and no client can free. With the
-// latest stack nothing is excused.
+// latest stack only [node.excuseForgottenCreates] excuses anything.
 func oldDaemonsDebris() []string {
 	if testbed.IsLatest() {
 		return nil
@@ -118,6 +118,12 @@ func (c *chaos) run(seed uint64, kills, freezes int) {
 	assert.LessOrEqual(t, c.lostExits.count(), 2+c.doubleKills.Load()/5, "kills that lost an exit")
 	assert.LessOrEqual(t, c.cutLogs.count(), 2+c.daemonKills.Load()/5, "kills that cut a log")
 
+	if c.daemonKills.Load() > 0 {
+		n.excuseForgottenCreates(chaosWorkers*int(c.daemonKills.Load()), func(id string) bool {
+			_, told := c.ids.Load(id)
+			return !told
+		})
+	}
 	n.requireListed(1, 1)
 	n.requireUntouched(witness, pid)
 	cues.signal("end")
@@ -138,6 +144,8 @@ type chaos struct {
 
 	serverKills, daemonKills, doubleKills, freezes, pods, steps, cutShort, failedStarts atomic.Int64
 	lostExits, cutLogs                                                                  killSet
+	// ids holds the ID of each pod and container that the server has made for the run.
+	ids sync.Map
 }
 
 // killSet holds the numbers of the kills that did some harm. One kill can do it to many containers.

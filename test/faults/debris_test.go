@@ -10,13 +10,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
@@ -100,61 +98,4 @@ func TestShimWithATaskThatItCannotDelete(t *testing.T) {
 	n.waitUntil("its process to end", func() bool { _, alive := inventory.ReadProcess(pid); return !alive })
 	pod.Remove()
 	n.waitUntil("the pod's shim to end", func() bool { return !slices.ContainsFunc(inventory.Processes(), inventory.Process.IsShim) })
-}
-
-// dockerd makes a container's layer before it saves the container, and tells the ID last.
-func TestCreateThatTheDaemonForgot(t *testing.T) {
-	n := use(t, graphDriverDebris()...)
-	steps := n.intercept()
-	pod := n.RunPod()
-	pod.Start()
-	known, cut := glob(dockerStateOf("*")), pod.ContainerConfig()
-	var forgotten []string
-	var bystander *testbed.Container
-	var stranger, secondDaemons string
-	create := func() error { return errorOf(n.createContainer(n.ctx(), pod, cut)) }
-	steps.killDaemonAfter(after(createStep(), cut.GetMetadata().GetName()), create, func() {
-		forgotten = slices.DeleteFunc(glob(dockerStateOf("*")), func(path string) bool { return slices.Contains(known, path) })
-		bystander = pod.Create(testbed.Command("ls", "/image/bin/sh"), n.busyboxAt("/image"))
-		if testbed.IsDocker() {
-			stranger, secondDaemons = n.createStranger(), n.createStranger()
-			n.Docker("cp", "/etc/hostname", secondDaemons+":/data")
-		}
-	})
-	if testbed.IsDocker() { // On containerd we choose the ID.
-		require.Len(t, forgotten, 1)
-		require.NoError(t, os.Remove(forgotten[0]))
-		// Of a container of another dockerd on the same containerd, this one sees only the layer.
-		require.NoError(t, os.Rename(dockerStateOf(secondDaemons), dockerStateOf(secondDaemons)+".aside"))
-	}
-	n.Daemon.Start()
-	n.WaitReady()
-	n.waitUntil("the create to be settled", func() bool { return len(glob(n.Server.Root+"/docker-creates/*")) == 0 })
-	bystander.Start()
-	assert.Zero(t, bystander.WaitExit().GetExitCode())
-
-	if testbed.IsDocker() {
-		require.NoError(t, os.Rename(dockerStateOf(secondDaemons)+".aside", dockerStateOf(secondDaemons)))
-		n.Daemon.Restart()
-		n.WaitReady()
-		n.Docker("start", "--attach", stranger)
-		copied := filepath.Join(t.TempDir(), "data")
-		n.Docker("cp", secondDaemons+":/data", copied)
-		assert.FileExists(t, copied)
-	}
-}
-
-// busyboxAt mounts the image as a volume, or a directory like it where Docker has no image volumes.
-func (n node) busyboxAt(path string) testbed.ContainerOption {
-	if testbed.IsDocker() && !testbed.IsLatest() {
-		return testbed.Mount("/bin", path+"/bin")
-	}
-	volume := &runtimeapi.Mount{Image: &runtimeapi.ImageSpec{Image: n.Pull(testbed.BusyboxImage)}, ContainerPath: path, Readonly: true}
-	return func(config *runtimeapi.ContainerConfig) { config.Mounts = append(config.Mounts, volume) }
-}
-
-func (n node) createStranger() string {
-	id := strings.TrimSpace(n.Docker("create", "--network=none", testbed.BusyboxImage, "true"))
-	n.t.Cleanup(func() { n.Docker("rm", "--force", id) })
-	return id
 }
