@@ -1,32 +1,36 @@
 package runtime
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/sirupsen/logrus"
-	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/crilog"
-	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
 type container struct {
-	key      string
-	pod      *pod
-	lock     lock
-	view     atomic.Pointer[containerView]
-	follower atomic.Pointer[crilog.Follower]
-	// ended closes once the container has exited or been removed.
+	*lifecycle.Object[*statev1.Container, *containerView]
+	pod *pod
+	// log is set while the output is being copied to the log.
+	log atomic.Pointer[containerLog]
+	// oom is set while the container may have a process. The lock guards it.
+	oom oomWatch
+	// hostPID is the main process, once it is known to be no sandbox's.
+	hostPID atomic.Int64
+	// ended closes once the container has exited or been removed, which end does.
 	ended chan struct{}
-	// released is set once the backend has freed the exited container. lock guards its changes.
+	end   func()
+	// released is set once the backend has freed the exited container. The lock guards its changes.
 	released atomic.Bool
 	// askedToStop is set once the stop signal is sent. Many programs take a second one as "quit now".
 	askedToStop atomic.Bool
@@ -34,13 +38,8 @@ type container struct {
 	killedAt atomic.Pointer[time.Time]
 	// interrupted is set once a stop has interrupted the latest start.
 	interrupted atomic.Bool
-	// queued marks a container that has a check waiting for its lock.
-	queued atomic.Bool
-	// hostPID is the main process while it is known to run on this kernel, and not in a sandbox.
-	hostPID atomic.Int64
-	// oom is set while the container may have a process. lock guards it.
-	oom *host.OOMWatch
-	upkeep
+	// knownToPlugins marks a hidden container that NRI plugins have been told of.
+	knownToPlugins atomic.Bool
 }
 
 // containerView is an immutable snapshot.
@@ -51,10 +50,10 @@ type containerView struct {
 }
 
 func newContainer(p *pod, record *statev1.Container) *container {
-	c := &container{key: record.GetKey(), pod: p, lock: newLock(), ended: make(chan struct{})}
-	c.view.Store(viewContainer(record))
+	c := &container{Object: lifecycle.NewObject(viewContainer(record)), pod: p, ended: make(chan struct{})}
+	c.end = sync.OnceFunc(func() { close(c.ended) })
 	if record.GetPhase() == statev1.Container_EXITED {
-		close(c.ended)
+		c.end()
 	}
 	return c
 }
@@ -92,7 +91,10 @@ func viewContainer(r *statev1.Container) *containerView {
 	return v
 }
 
-func (v *containerView) visible() bool { return v.GetPhase() != statev1.Container_CREATING }
+func (v *containerView) Record() *statev1.Container { return v.Container }
+func (v *containerView) Name() string               { return containerName(v.GetPodId(), v.GetMetadata()) }
+func (v *containerView) Visible() bool              { return v.GetPhase() != statev1.Container_CREATING }
+func (v *containerView) BeingRemoved() bool         { return v.GetRemoving() }
 
 func (v *containerView) running() bool { return v.GetPhase() == statev1.Container_RUNNING }
 
@@ -103,45 +105,34 @@ func containerName(podID string, metadata *runtimeapi.ContainerMetadata) string 
 	return fmt.Sprintf("container %q (attempt %d) in pod %s", metadata.GetName(), metadata.GetAttempt(), podID)
 }
 
-func (c *container) log() *logrus.Entry {
-	v := c.view.Load()
-	return c.pod.log().WithFields(logrus.Fields{"container": v.GetMetadata().GetName(), "container_id": v.GetId()})
+func (c *container) Log() *logrus.Entry {
+	v := c.View()
+	return c.pod.Log().WithFields(logrus.Fields{"container": v.GetMetadata().GetName(), "container_id": v.GetId()})
 }
 
-func (c *container) noteKill() { c.killedAt.CompareAndSwap(nil, new(time.Now())) }
+func (c *container) markKilled() { c.killedAt.CompareAndSwap(nil, new(time.Now())) }
 
-// end wakes those who wait for the container to stop. The caller holds its lock.
-func (c *container) end() {
-	select {
-	case <-c.ended:
-	default:
-		close(c.ended)
+// lockInReadyPod locks the container, and shares its pod's lock so that the pod cannot be stopped meanwhile.
+func (c *container) lockInReadyPod(ctx context.Context) (unlock func(), err error) {
+	unlockPod, err := c.pod.Shared(ctx)
+	if err != nil {
+		return nil, err
 	}
+	if err := c.pod.ready(); err != nil {
+		unlockPod()
+		return nil, err
+	}
+	unlockContainer, err := c.Exclusive(ctx)
+	if err != nil {
+		unlockPod()
+		return nil, err
+	}
+	return func() {
+		unlockContainer()
+		unlockPod()
+	}, nil
 }
 
 func (s *Service) ref(c *container) backend.Ref {
-	return backend.Ref{ID: c.view.Load().GetId(), Key: c.key, Dir: s.store.Containers.Dir(c.key)}
-}
-
-// intend saves a change that is about to be made, and only then shows it.
-func (s *Service) intend(c *container, change func(*statev1.Container)) error {
-	record := proto.CloneOf(c.view.Load().Container)
-	change(record)
-	if err := s.store.Containers.Save(record); err != nil {
-		return err
-	}
-	c.unsaved.Store(false)
-	s.registry.showContainer(c, viewContainer(record))
-	return nil
-}
-
-// note records a change that holds whether or not it can be saved, as notePod does.
-func (s *Service) note(c *container, change func(*statev1.Container)) {
-	record := proto.CloneOf(c.view.Load().Container)
-	change(record)
-	err := s.store.Containers.Save(record)
-	if !c.unsaved.Swap(err != nil) && err != nil {
-		c.log().WithError(err).Error("Keeping the container's record in memory until it can be saved")
-	}
-	s.registry.showContainer(c, viewContainer(record))
+	return backend.Ref{ID: c.View().GetId(), Key: c.Key(), Dir: s.store.Containers.Dir(c.Key())}
 }

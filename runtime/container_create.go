@@ -7,9 +7,8 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/lifecycle"
-	"github.com/criserver/criserver/internal/spec/mounts"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/internal/state"
 	"github.com/criserver/criserver/proto/statev1"
@@ -17,45 +16,15 @@ import (
 
 // CreateContainer creates a container in a ready pod. The pod's own record stands in for sandbox_config, but for privileged.
 func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*runtimeapi.CreateContainerResponse, error) {
-	config := request.GetConfig()
-	if err := validate.Container(config); err != nil {
-		return nil, err
-	}
-	p, err := s.findPod(request.GetPodSandboxId())
+	p, err := s.admitContainer(request)
 	if err != nil {
 		return nil, err
 	}
-	v := p.view.Load()
-	if err := p.ready(); err != nil {
-		return nil, err
-	}
-	if err := validate.ContainerInPod(request, v.GetConfig()); err != nil {
-		return nil, err
-	}
-	s.podNames.Used(podName(v.GetConfig().GetMetadata()), v.GetId())
-
-	digest := containerDigest(config)
-	id, err := s.containerNames.Create(ctx, containerName(v.GetId(), config.GetMetadata()), digest, func(stage func(string)) (lifecycle.Built, error) {
-		var c *container
-		err := s.detach(ctx, func(ctx context.Context) error {
-			// Planning touches the mounts' sources, which may hang, so it holds no lock.
-			plan, err := s.planContainer(ctx, v, config, stage)
-			if err != nil {
-				return err
-			}
-			c = newContainer(p, containerRecord(v, plan, digest))
-			stage("waiting for " + s.traits.Name)
-			return s.inReadyPod(ctx, c, func() error {
-				ctx, done := c.interruptible(ctx)
-				defer done()
-				return s.buildContainer(ctx, c, plan)
-			})
-		})
-		if err != nil {
-			s.abandonContainer(ctx, c)
-			return lifecycle.Built{}, err
-		}
-		return lifecycle.Built{Commit: func() (string, error) { return s.commitContainer(ctx, c) }, Undo: func() { s.abandonContainer(ctx, c) }}, nil
+	s.pods.Used(p)
+	config := request.GetConfig()
+	name, digest := containerName(p.View().GetId(), config.GetMetadata()), containerDigest(config)
+	id, err := s.containers.Create(ctx, name, digest, func(ctx context.Context, attempt *lifecycle.Attempt) (*container, error) {
+		return s.createContainer(ctx, attempt, p, config, digest)
 	})
 	if err != nil {
 		return nil, err
@@ -63,124 +32,99 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 	return &runtimeapi.CreateContainerResponse{ContainerId: id}, nil
 }
 
-func (p *pod) ready() error {
-	if v := p.view.Load(); p.gone.Load() || v.GetPhase() != statev1.Pod_READY {
-		return errclass.WrongState.Errorf("pod sandbox %s is not ready, and a sandbox is never reused: run a new one", v.GetId())
+// admitContainer refuses, before any side effect, a request that is wrong or whose pod is not ready.
+func (s *Service) admitContainer(request *runtimeapi.CreateContainerRequest) (*pod, error) {
+	if err := validate.Container(request.GetConfig()); err != nil {
+		return nil, err
 	}
-	return nil
+	p, err := s.findPod(request.GetPodSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	return p, validate.ContainerInPod(request, p.View().GetConfig())
 }
 
-// inReadyPod runs work under the container's lock, while its pod cannot be stopped.
-func (s *Service) inReadyPod(ctx context.Context, c *container, work func() error) error {
-	return c.pod.lock.shared(ctx, func() error {
-		if err := c.pod.ready(); err != nil {
-			return err
-		}
-		return c.lock.exclusive(ctx, work)
-	})
+// createContainer runs with the name reserved. Its undo is teardownContainer.
+func (s *Service) createContainer(ctx context.Context, attempt *lifecycle.Attempt, p *pod, config *runtimeapi.ContainerConfig, digest string) (*container, error) {
+	// This holds no lock, because a mount's source may hang, and the pod must still be stoppable.
+	readOnly := config.GetLinux().GetSecurityContext().GetReadonlyRootfs()
+	resolved, err := s.resolver.Container(ctx, s.podForSpec(p.View(), readOnly), config, attempt.Stage)
+	if err != nil {
+		return nil, err
+	}
+	c := newContainer(p, containerRecord(p.View(), resolved, digest))
+
+	attempt.Stage("waiting for " + s.traits.Name)
+	if err := s.buildContainer(ctx, attempt, c, &resolved.Container); err != nil {
+		return nil, err
+	}
+	if err := attempt.AwaitCaller(); err != nil {
+		return nil, err
+	}
+	return c, s.commitContainer(ctx, c)
 }
 
 // containerRecord keeps what the status reports. The command and environment, which may hold secrets, stay out.
-func containerRecord(v *podView, plan *backend.Container, digest string) *statev1.Container {
-	config, image := plan.Config, plan.Image
+func containerRecord(v *podView, resolved *spec.Container, digest string) *statev1.Container {
+	config := resolved.Config
 	record := &statev1.Container{
 		Key: state.NewKey(), PodKey: v.GetKey(), PodId: v.GetId(), RequestDigest: digest, CreatedAt: now(),
-		Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(),
-		Image: config.GetImage(), ImageId: image.ID, ImageName: imageName(config.GetImage(), image), ImageRef: imageRef(config.GetImage(), image),
-		Resources: plan.Resources, User: plan.User, StopSignal: int32(plan.StopSignal), Tty: config.GetTty(), Stdin: config.GetStdin(),
+		Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(), Mounts: resolved.StatusMounts,
+		Image: config.GetImage(), ImageId: resolved.Image.ID, ImageName: resolved.ImageName, ImageRef: resolved.ImageRef,
+		Resources: resolved.Resources, User: resolved.User, StopSignal: int32(resolved.StopSignal), Tty: config.GetTty(), Stdin: config.GetStdin(),
 	}
 	if dir := v.GetConfig().GetLogDirectory(); dir != "" {
 		record.LogDirectory, record.LogPath = dir, config.GetLogPath()
 	}
-	// The status echoes the paths as asked: kubelet finds the termination log by them.
-	for i, asked := range config.GetMounts() {
-		mount := proto.CloneOf(asked)
-		if volume := plan.Mounts[i].GetImage(); volume != nil {
-			mount.Image.ImageRef = volume.GetImage()
-		}
-		record.Mounts = append(record.Mounts, mount)
-	}
 	return record
 }
 
-func (s *Service) buildContainer(ctx context.Context, c *container, plan *backend.Container) error {
-	if err := s.joinPID(ctx, c.pod, plan); err != nil {
+// buildContainer saves the intent, and creates the container in the daemon. It stays hidden.
+func (s *Service) buildContainer(ctx context.Context, attempt *lifecycle.Attempt, c *container, request *backend.Container) error {
+	unlock, err := c.lockInReadyPod(ctx)
+	if err != nil {
 		return err
 	}
-	v, record := c.pod.view.Load(), c.view.Load().Container
-	s.registry.addContainer(c)
-	if err := s.store.Containers.Save(record); err != nil {
+	defer unlock()
+	ctx, done := c.interruptible(ctx)
+	defer done()
+
+	if err := s.joinPIDNamespace(ctx, c.pod, request); err != nil {
 		return err
 	}
-	plan.Ref, plan.Pod, plan.Labels = s.ref(c), v.forBackend(), s.containerLabels(v, record)
-	if err := s.relabelPodFiles(v, plan.Security.MountLabel); err != nil {
+	c.pod.add(c)
+	if err := s.containers.Begin(attempt, c); err != nil {
 		return err
 	}
-	plan.Mounts = mounts.ArrangeIn(plan.Layout, s.podMounts(v, plan.Config.GetLinux().GetSecurityContext().GetReadonlyRootfs()), plan.Mounts)
-	id, err := s.createInDaemon(ctx, c, plan)
+	pod := c.pod.View()
+	if err := s.relabelPodFiles(pod, request.Security.MountLabel); err != nil {
+		return err
+	}
+	request.Ref, request.Pod, request.Labels = s.ref(c), pod.forBackend(), s.containerLabels(pod, c.View().Container)
+	id, err := s.createWithPlugins(ctx, c, request)
 	if err != nil {
 		return err
 	}
 	// The commit saves the ID. Until then the key finds the container.
-	record = proto.CloneOf(c.view.Load().Container)
+	record := proto.CloneOf(c.View().Container)
 	record.Id = id
-	s.registry.showContainer(c, viewContainer(record))
+	s.containers.Show(c, record)
 	return nil
 }
 
-// joinPID finds the process whose PID namespace the container joins.
-func (s *Service) joinPID(ctx context.Context, p *pod, plan *backend.Container) error {
-	options := plan.Config.GetLinux().GetSecurityContext().GetNamespaceOptions()
-	plan.PIDMode = options.GetPid()
-	switch {
-	case plan.PIDMode == runtimeapi.NamespaceMode_TARGET:
-		target, err := s.registry.findRunning(options.GetTargetId())
-		if err != nil {
-			return errclass.Invalid.Errorf("namespace_options.target_id: %w", err)
-		}
-		v := target.view.Load()
-		if target.pod != p {
-			return errclass.Invalid.Errorf("namespace_options.target_id: container %s is in another pod", v.GetId())
-		}
-		plan.JoinID, plan.JoinPID = v.GetId(), int(v.GetPid())
-	case plan.PIDMode != runtimeapi.NamespaceMode_POD:
-	case p.view.Load().security().GetNamespaceOptions().GetPid() == nodeMode:
-		plan.PIDMode = nodeMode
-	default:
-		if err := s.ensurePause(ctx, p); err != nil {
-			return err
-		}
-		v := p.view.Load()
-		plan.JoinID, plan.JoinPID = v.GetPauseId(), int(v.GetPausePid())
-	}
-	return nil
-}
-
-func (s *Service) commitContainer(ctx context.Context, c *container) (string, error) {
-	err := s.detach(ctx, func(ctx context.Context) error {
-		return s.inReadyPod(ctx, c, func() error {
-			if err := s.intend(c, func(r *statev1.Container) { r.Phase = statev1.Container_CREATED }); err != nil {
-				return err
-			}
-			s.emit(c.pod, c.view.Load().GetId(), runtimeapi.ContainerEventType_CONTAINER_CREATED_EVENT)
-			s.plugins.Created(ctx, c.pod.view.Load().Pod, c.view.Load().Container)
-			return nil
-		})
-	})
+// commitContainer makes the container visible, unless its pod was stopped while it waited for a caller.
+func (s *Service) commitContainer(ctx context.Context, c *container) error {
+	unlock, err := c.lockInReadyPod(ctx)
 	if err != nil {
-		return "", err
+		return err
 	}
-	return c.view.Load().GetId(), nil
-}
-
-// abandonContainer undoes a create, if it got as far as a record. What cannot be undone now is left to the supervisor.
-func (s *Service) abandonContainer(ctx context.Context, c *container) {
-	if c == nil || s.registry.containerByKey(c.key) == nil {
-		return
+	defer unlock()
+	if err := s.containers.Intend(c, func(r *statev1.Container) { r.Phase = statev1.Container_CREATED }); err != nil {
+		return err
 	}
-	c.abandoned.Store(true)
-	if err := s.detach(ctx, func(ctx context.Context) error { return s.removeContainer(ctx, c) }); err != nil {
-		c.log().WithError(err).Warn("Will try again to undo the container's creation")
-		s.reconcileSoon()
-	}
+	s.announceCreated(ctx, c)
+	return nil
 }

@@ -10,7 +10,6 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -23,27 +22,12 @@ func (s *Service) StopContainer(ctx context.Context, request *runtimeapi.StopCon
 	if err != nil {
 		return &runtimeapi.StopContainerResponse{}, errclass.NotFound.Ignore(err)
 	}
-	run := s.link.Guard
-	if c.view.Load().GetPhase() == statev1.Container_STARTING {
-		run = s.detach // The caller may give up before a start that hangs is interrupted.
+	run := s.daemon.Guard
+	if c.View().GetPhase() == statev1.Container_STARTING {
+		run = s.runner.Detach // The caller may give up before a start that hangs is interrupted.
 	}
 	return &runtimeapi.StopContainerResponse{}, run(ctx, func(ctx context.Context) error {
 		return s.stopContainer(ctx, c, seconds(request.GetTimeout()))
-	})
-}
-
-// RemoveContainer kills the container if need be, and removes it.
-func (s *Service) RemoveContainer(ctx context.Context, request *runtimeapi.RemoveContainerRequest) (*runtimeapi.RemoveContainerResponse, error) {
-	c, err := s.findContainer(request.GetContainerId())
-	if err != nil {
-		return &runtimeapi.RemoveContainerResponse{}, errclass.NotFound.Ignore(err)
-	}
-	return &runtimeapi.RemoveContainerResponse{}, s.detach(ctx, func(ctx context.Context) error {
-		if err := s.stopContainer(ctx, c, 0); err != nil {
-			return err
-		}
-		defer s.interruptContainer(ctx, c, 0)()
-		return s.removeContainer(ctx, c)
 	})
 }
 
@@ -57,7 +41,7 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 	if err != nil {
 		return err
 	}
-	v := c.view.Load()
+	v := c.View()
 	if !v.running() {
 		return nil
 	}
@@ -72,8 +56,8 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 			return err
 		}
 	}
-	c.noteKill()
-	defer interruptExecs(ctx, c)()
+	c.markKilled()
+	defer s.interruptExecs(ctx, c)()
 	if err := s.signal(ctx, c, syscall.SIGKILL); err != nil {
 		return err
 	}
@@ -83,21 +67,27 @@ func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Du
 
 // settleStart waits until the daemon says what became of a start, and interrupts that after the grace period.
 func (s *Service) settleStart(ctx context.Context, c *container, grace time.Duration) (graceLeft time.Duration, err error) {
-	if c.view.Load().GetPhase() != statev1.Container_STARTING {
+	if c.View().GetPhase() != statev1.Container_STARTING {
 		return grace, nil
 	}
 	began := time.Now()
 	defer s.interruptContainer(ctx, c, grace)()
-	err = c.lock.exclusive(ctx, func() error { return s.check(ctx, c) })
+	unlock, err := c.Exclusive(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer unlock()
+	err = s.containers.Settle(ctx, c)
 	return grace - time.Since(began), err
 }
 
+// signal asks the daemon only where the process cannot be signalled directly.
 func (s *Service) signal(ctx context.Context, c *container, signal syscall.Signal) error {
-	if host.Signal(ctx, int(c.hostPID.Load()), c.view.Load().GetId(), signal) {
+	if s.system.signal(ctx, int(c.hostPID.Load()), c.View().GetId(), signal) {
 		return nil
 	}
 	if err := errclass.NotFound.Ignore(s.backend.Signal(ctx, s.ref(c), signal)); err != nil {
-		return fmt.Errorf("signal container %s: %w", c.view.Load().GetId(), err)
+		return fmt.Errorf("signal container %s: %w", c.View().GetId(), err)
 	}
 	return nil
 }
@@ -112,44 +102,9 @@ func (s *Service) awaitEnd(ctx context.Context, c *container, timeout <-chan tim
 		case <-timeout:
 			return false, nil
 		case <-recheck.C:
-			s.checkSoon(c)
+			s.containers.CheckSoon(c)
 		case <-ctx.Done():
-			return false, fmt.Errorf("container %s has not exited yet: %w", c.view.Load().GetId(), ctx.Err())
+			return false, fmt.Errorf("container %s has not exited yet: %w", c.View().GetId(), ctx.Err())
 		}
 	}
-}
-
-func (s *Service) removeContainer(ctx context.Context, c *container) error {
-	return c.lock.exclusive(ctx, func() error { return s.removeLocked(ctx, c) })
-}
-
-func (s *Service) removeLocked(ctx context.Context, c *container) error {
-	if c.gone.Load() {
-		return nil
-	}
-	v := c.view.Load()
-	if v.visible() && !v.GetRemoving() {
-		s.note(c, func(r *statev1.Container) { r.Removing = true })
-	}
-	if follower := c.follower.Swap(nil); follower != nil {
-		follower.Close()
-	}
-	c.endOOMWatch(false)
-	s.options.Stats.Forget(v.GetId())
-	if err := s.backend.Remove(ctx, s.ref(c)); err != nil {
-		return fmt.Errorf("remove container %s: %w", v.GetId(), err)
-	}
-	if err := s.store.Containers.Delete(c.key); err != nil {
-		return err
-	}
-	s.registry.dropContainer(c)
-	s.containerNames.Release(containerName(v.GetPodId(), v.GetMetadata()), v.GetId())
-	c.end()
-	if v.visible() || c.announced.Load() {
-		s.applyUpdatesSoon(s.plugins.Removed(ctx, c.pod.view.Load().Pod, v.Container))
-	}
-	if v.visible() {
-		s.emit(c.pod, v.GetId(), runtimeapi.ContainerEventType_CONTAINER_DELETED_EVENT)
-	}
-	return nil
 }

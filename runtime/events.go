@@ -42,7 +42,7 @@ func (s *Service) EndStreams() { s.events.end() }
 func (s *Service) emit(p *pod, id string, kind runtimeapi.ContainerEventType) {
 	s.events.publish(func() *runtimeapi.ContainerEventResponse {
 		event := &runtimeapi.ContainerEventResponse{ContainerId: id, ContainerEventType: kind, CreatedAt: now()}
-		event.PodSandboxStatus, event.ContainersStatuses = p.view.Load().status, s.containerStatuses(p)
+		event.PodSandboxStatus, event.ContainersStatuses = p.View().status, p.containerStatuses()
 		return event
 	})
 }

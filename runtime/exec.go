@@ -106,7 +106,7 @@ const execMarker = "exec."
 
 // markExec does not fail: where /run is full, a command can only outlive our crash.
 func (s *Service) markExec(c *container, execID string) string {
-	marker := filepath.Join(s.options.RunDir, c.pod.key, execMarker+c.key+"."+execID)
+	marker := filepath.Join(s.options.RunDir, c.pod.Key(), execMarker+c.Key()+"."+execID)
 	s.execsInUse.Store(marker, nil)
 	_ = os.WriteFile(marker, nil, 0o600)
 	return marker
@@ -115,7 +115,7 @@ func (s *Service) markExec(c *container, execID string) string {
 // endAbandonedExecs kills, in the background, the commands whose callers were cut off by our crash or
 // by the daemon's. Nothing else would enforce their timeouts.
 func (s *Service) endAbandonedExecs(p *pod, keepMarkers bool) {
-	dir := filepath.Join(s.options.RunDir, p.key)
+	dir := filepath.Join(s.options.RunDir, p.Key())
 	entries, _ := os.ReadDir(dir) // A stopped pod has none.
 	entries = slices.DeleteFunc(entries, func(entry os.DirEntry) bool { return !strings.HasPrefix(entry.Name(), execMarker) })
 	// One at a time for each pod: every probe of a frozen shim leaves a marker.
@@ -124,7 +124,7 @@ func (s *Service) endAbandonedExecs(p *pod, keepMarkers bool) {
 	}
 	go func() {
 		defer p.endingExecs.Store(false)
-		s.background(func(ctx context.Context) {
+		s.runner.Background(func(ctx context.Context) {
 			for _, entry := range entries {
 				marker := filepath.Join(dir, entry.Name())
 				if _, inUse := s.execsInUse.Load(marker); !inUse && s.endExec(ctx, entry.Name()) && !keepMarkers {
@@ -138,13 +138,13 @@ func (s *Service) endAbandonedExecs(p *pod, keepMarkers bool) {
 // endExec reports whether the command that a marker names has surely ended.
 func (s *Service) endExec(ctx context.Context, markerName string) bool {
 	key, execID, _ := strings.Cut(strings.TrimPrefix(markerName, execMarker), ".")
-	c := s.registry.containerByKey(key)
-	if c == nil || !c.view.Load().live() {
+	c := s.containers.ByKey(key)
+	if c == nil || !c.View().live() {
 		return true
 	}
 	err := errclass.NotFound.Ignore(s.backend.EndExec(ctx, s.ref(c), execID))
 	if err != nil {
-		c.log().WithError(err).Debug("Will try again to end an abandoned command")
+		c.Log().WithError(err).Debug("Will try again to end an abandoned command")
 	}
 	return err == nil
 }

@@ -37,7 +37,7 @@ func (s *Service) ExecSync(ctx context.Context, request *runtimeapi.ExecSyncRequ
 	}
 	var output execOutput
 	var code int
-	err = s.link.Guard(ctx, func(ctx context.Context) (err error) {
+	err = s.daemon.Guard(ctx, func(ctx context.Context) (err error) {
 		code, err = s.exec(ctx, c, request.GetCmd(), backend.Streams{Stdout: output.stream(0), Stderr: output.stream(1)})
 		return err
 	})

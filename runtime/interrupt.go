@@ -5,7 +5,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -66,10 +65,10 @@ func (s *Service) interruptContainer(ctx context.Context, c *container, grace ti
 // interruptPod interrupts every create and start in the pod, until done is called.
 func (s *Service) interruptPod(ctx context.Context, p *pod) (done func()) {
 	return keepAborting(ctx, 0, func(ctx context.Context, giveUp bool) {
-		for _, c := range s.registry.containersOf(p) {
+		for _, c := range p.containers() {
 			s.abortStart(ctx, c)
 		}
-		if v := p.view.Load(); v.GetHasPause() && v.GetPausePid() == 0 {
+		if v := p.View(); v.GetHasPause() && v.GetPausePid() == 0 {
 			s.backend.AbortStart(ctx, s.pauseRef(v))
 		}
 		p.changes.cancel(func(*container) bool { return giveUp })
@@ -79,19 +78,19 @@ func (s *Service) interruptPod(ctx context.Context, p *pod) (done func()) {
 // interruptExecs kills the OCI runtime wherever it hangs in starting a command in a container that is being
 // killed. The shim reports no exit until those runs end (handleInitExit in containerd's
 // cmd/containerd-shim-runc-v2/task/service.go).
-func interruptExecs(ctx context.Context, c *container) (done func()) {
+func (s *Service) interruptExecs(ctx context.Context, c *container) (done func()) {
 	return keepAborting(ctx, 0, func(context.Context, bool) {
-		if err := host.KillRuntimeExecs(c.view.Load().GetId()); err != nil {
-			c.log().WithError(err).Warn("The OCI runtime was not killed")
+		if err := s.system.killRuntimeExecs(c.View().GetId()); err != nil {
+			c.Log().WithError(err).Warn("The OCI runtime was not killed")
 		}
 	})
 }
 
 // abortStart includes a container that we take for created, since a dead predecessor's start can land late.
 func (s *Service) abortStart(ctx context.Context, c *container) {
-	if phase := c.view.Load().GetPhase(); phase == statev1.Container_STARTING || phase == statev1.Container_CREATED {
+	if phase := c.View().GetPhase(); phase == statev1.Container_STARTING || phase == statev1.Container_CREATED {
 		c.interrupted.Store(true)
-		c.noteKill()
+		c.markKilled()
 		s.backend.AbortStart(ctx, s.ref(c))
 	}
 }

@@ -43,13 +43,13 @@ func (s *Service) StreamContainers(request *runtimeapi.StreamContainersRequest, 
 }
 
 func (s *Service) listPods(filter *runtimeapi.PodSandboxFilter) ([]*runtimeapi.PodSandbox, error) {
-	if err := s.link.Err(); err != nil {
+	if err := s.daemon.Err(); err != nil {
 		return nil, err
 	}
-	pods := s.registry.visiblePods(filter.GetId())
+	pods := s.pods.WithPrefix(filter.GetId())
 	listed := make([]*runtimeapi.PodSandbox, 0, len(pods))
 	for _, p := range pods {
-		item := p.view.Load().listed
+		item := p.View().listed
 		if (filter.GetState() == nil || filter.GetState().GetState() == item.GetState()) && selects(filter.GetLabelSelector(), item.GetLabels()) {
 			listed = append(listed, item)
 		}
@@ -58,13 +58,13 @@ func (s *Service) listPods(filter *runtimeapi.PodSandboxFilter) ([]*runtimeapi.P
 }
 
 func (s *Service) listContainers(filter *runtimeapi.ContainerFilter) ([]*runtimeapi.Container, error) {
-	if err := s.link.Err(); err != nil {
+	if err := s.daemon.Err(); err != nil {
 		return nil, err
 	}
-	containers := s.registry.visibleContainers(filter.GetId(), filter.GetPodSandboxId())
+	containers := s.visibleContainers(filter.GetId(), filter.GetPodSandboxId())
 	listed := make([]*runtimeapi.Container, 0, len(containers))
 	for _, c := range containers {
-		item := c.view.Load().listed
+		item := c.View().listed
 		if (filter.GetState() == nil || filter.GetState().GetState() == item.GetState()) && selects(filter.GetLabelSelector(), item.GetLabels()) {
 			listed = append(listed, item)
 		}

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/coreos/go-systemd/v22/util"
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -45,25 +44,19 @@ func (s *Service) changeNode(change func(*statev1.Node)) error {
 	return err
 }
 
-// restoreNode takes up the saved facts. Where the daemon has no say in the cgroup driver, it makes the choice.
+// restoreNode takes up the saved facts.
 func (s *Service) restoreNode(saved *statev1.Node) {
 	if saved.GetBackend() != s.traits.Name {
 		saved = &statev1.Node{PodCidrs: saved.GetPodCidrs()}
 	}
 	s.node.saved.Store(saved)
-	facts := *s.link.Facts()
+	facts := *s.daemon.Facts()
 	facts.ImageDir, facts.LayerDir = cmp.Or(saved.GetImageDir(), facts.ImageDir), cmp.Or(saved.GetLayerDir(), facts.LayerDir)
-	s.link.SetFacts(&facts)
+	s.daemon.SetFacts(&facts)
 
 	err := s.changeNode(func(n *statev1.Node) {
 		n.Backend = s.traits.Name
-		if s.traits.JoinsByPath {
-			usual := backend.Cgroupfs
-			if util.IsRunningSystemd() {
-				usual = backend.Systemd
-			}
-			n.CgroupDriver = cmp.Or(s.options.CgroupDriver, n.CgroupDriver, usual)
-		}
+		n.CgroupDriver = s.sandbox.cgroupDriver(n.CgroupDriver)
 	})
 	if err != nil {
 		logrus.WithError(err).Error("Cannot save the facts about the node")
@@ -78,7 +71,7 @@ func (s *Service) learn(facts *backend.Facts) error {
 		return err
 	}
 	s.node.driverConflict.Store(nil)
-	s.link.SetFacts(facts)
+	s.daemon.SetFacts(facts)
 	err := s.changeNode(func(n *statev1.Node) {
 		n.CgroupDriver = cmp.Or(facts.CgroupDriver, n.CgroupDriver)
 		n.DaemonVersion, n.DaemonApiVersion, n.ImageDir, n.LayerDir = facts.Version, facts.APIVersion, facts.ImageDir, facts.LayerDir

@@ -15,8 +15,8 @@ const (
 	// kubeletAPIVersion is the constant that every CRI v1 server answers with.
 	kubeletAPIVersion = "0.1.0"
 	criVersion        = "v1"
-	// namedStrangers keeps a condition's message readable.
-	namedStrangers = 5
+	// namedOthers keeps a condition's message readable.
+	namedOthers = 5
 )
 
 // Version answers from saved facts while the daemon is away.
@@ -35,15 +35,15 @@ func (s *Service) Ready() error {
 }
 
 func (s *Service) readiness() (reason string, err error) {
-	if err := s.link.Err(); err != nil {
+	if err := s.daemon.Err(); err != nil {
 		return "DaemonUnavailable", err
 	}
-	strangers := s.strangers.Load()
-	if strangers == nil || len(*strangers) == 0 {
+	others := s.otherPods.Load()
+	if others == nil || len(*others) == 0 {
 		return "", nil
 	}
-	names := strings.Join((*strangers)[:min(len(*strangers), namedStrangers)], ", ")
-	if more := len(*strangers) - namedStrangers; more > 0 {
+	names := strings.Join((*others)[:min(len(*others), namedOthers)], ", ")
+	if more := len(*others) - namedOthers; more > 0 {
 		names += fmt.Sprintf(" and %d more", more)
 	}
 	return "OtherCRIServerHasPods", fmt.Errorf("another CRI server's pod containers are running on %s, and kubelet would start them a second time: %s "+
@@ -57,18 +57,18 @@ func (s *Service) Status(_ context.Context, request *runtimeapi.StatusRequest) (
 	response := &runtimeapi.StatusResponse{
 		Status: &runtimeapi.RuntimeStatus{Conditions: []*runtimeapi.RuntimeCondition{
 			condition(runtimeapi.RuntimeReady, reason, err),
-			condition(runtimeapi.NetworkReady, "NetworkPluginNotReady", s.options.CNI.Ready()),
+			condition(runtimeapi.NetworkReady, "NetworkPluginNotReady", s.system.cni.Ready()),
 		}},
 		RuntimeHandlers: saved.GetHandlers(), Features: saved.GetFeatures(),
 	}
 	if !request.GetVerbose() {
 		return response, nil
 	}
-	facts := s.link.Facts()
+	facts := s.daemon.Facts()
 	response.Info, err = verbose("criserver", nodeInfo{
 		Version: s.options.Version, Backend: s.traits.Name, DaemonVersion: saved.GetDaemonVersion(), DaemonAPIVersion: saved.GetDaemonApiVersion(),
-		KeepsContainers: facts.KeepsContainers, Lacks: facts.Lacks, CgroupDriver: saved.GetCgroupDriver(), CgroupV2: s.limits.Unified,
-		Swap: s.limits.Swap, Hugepages: s.limits.Hugepages, AppArmor: s.confine.AppArmor, NRI: s.plugins != nil,
+		KeepsContainers: facts.KeepsContainers, Lacks: facts.Lacks, CgroupDriver: saved.GetCgroupDriver(), CgroupV2: s.resolver.Limits.Unified,
+		Swap: s.resolver.Limits.Swap, Hugepages: s.resolver.Limits.Hugepages, AppArmor: s.resolver.Confine.AppArmor, NRI: s.plugins != nil,
 		RootDir: s.store.Root(), ImageDir: facts.ImageDir, LayerDir: facts.LayerDir, PodCIDRs: saved.GetPodCidrs(),
 	})
 	return response, err

@@ -23,14 +23,13 @@ type nriHost struct{ s *Service }
 
 // Snapshot includes what plugins were told of but callers cannot see yet, so that a joining plugin misses nothing.
 func (h nriHost) Snapshot() (pods []*statev1.Pod, containers []*statev1.Container) {
-	allPods, allContainers := h.s.registry.all()
-	for _, p := range allPods {
-		if v := p.view.Load(); v.visible() || p.announced.Load() {
+	for _, p := range h.s.pods.All() {
+		if v := p.View(); v.Visible() || p.knownToPlugins.Load() {
 			pods = append(pods, v.Pod)
 		}
 	}
-	for _, c := range allContainers {
-		if v := c.view.Load(); v.visible() || c.announced.Load() {
+	for _, c := range h.s.containers.All() {
+		if v := c.View(); v.Visible() || c.knownToPlugins.Load() {
 			containers = append(containers, v.Container)
 		}
 	}
@@ -41,32 +40,41 @@ func (h nriHost) Update(ctx context.Context, update nri.Update) error {
 	return h.s.applyUpdates(ctx, []nri.Update{update})
 }
 
-func (s *Service) createInDaemon(ctx context.Context, c *container, plan *backend.Container) (string, error) {
-	if s.plugins == nil {
-		return s.backend.Create(ctx, plan)
+// enablePlugins prepares NRI, which starts with the first connection.
+func (s *Service) enablePlugins() error {
+	editor, able := s.backend.(backend.SpecEditor)
+	if !able {
+		return errclass.Unsupported.Errorf("--nri-socket needs --backend containerd: %s does not let us edit a container's OCI spec", s.traits.Name)
 	}
-	return s.backend.(backend.SpecEditor).CreateEdited(ctx, plan, s.adjuster(ctx, c))
+	s.specEditor, s.plugins = editor, nri.New(s.options.NRISocket, s.options.Version, s.options.CDISpecDirs, nriHost{s})
+	return nil
 }
 
-// adjuster lets plugins edit a new container's spec, and records what they made of it.
-func (s *Service) adjuster(ctx context.Context, c *container) func(*specs.Spec) error {
-	return func(spec *specs.Spec) error {
-		others, err := s.plugins.Creating(ctx, c.pod.view.Load().Pod, c.view.Load().Container, spec, func(adjusted *statev1.Container) {
-			s.registry.showContainer(c, viewContainer(adjusted))
-			c.announced.Store(true)
-		})
-		if err != nil {
-			return err
-		}
-		return s.applyUpdates(ctx, others)
+// createWithPlugins creates a container in the daemon. If NRI is on, its plugins first edit the spec.
+func (s *Service) createWithPlugins(ctx context.Context, c *container, request *backend.Container) (id string, err error) {
+	if s.plugins == nil {
+		return s.backend.Create(ctx, request)
 	}
+	return s.specEditor.CreateEdited(ctx, request, func(spec *specs.Spec) error { return s.adjust(ctx, c, spec) })
+}
+
+// adjust lets plugins edit a new container's spec, and records what they made of it.
+func (s *Service) adjust(ctx context.Context, c *container, spec *specs.Spec) error {
+	others, err := s.plugins.Creating(ctx, c.pod.View().Pod, c.View().Container, spec, func(adjusted *statev1.Container) {
+		s.containers.Show(c, adjusted)
+		c.knownToPlugins.Store(true)
+	})
+	if err != nil {
+		return err
+	}
+	return s.applyUpdates(ctx, others)
 }
 
 func (s *Service) applyUpdates(ctx context.Context, updates []nri.Update) error {
 	var failures []error
 	for _, update := range updates {
 		// With NRI a container's key is its ID, and finds one that is still hidden.
-		c := s.registry.containerByKey(update.ContainerID)
+		c := s.containers.ByKey(update.ContainerID)
 		if c == nil {
 			continue
 		}
@@ -80,7 +88,7 @@ func (s *Service) applyUpdates(ctx context.Context, updates []nri.Update) error 
 
 func (s *Service) applyUpdate(ctx context.Context, c *container, update nri.Update) error {
 	// Only a create waits for another container's lock while it holds its own.
-	if !c.view.Load().visible() {
+	if !c.View().Visible() {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, pluginUpdateLimit)
 		defer cancel()
@@ -88,24 +96,12 @@ func (s *Service) applyUpdate(ctx context.Context, c *container, update nri.Upda
 	return s.updateResources(ctx, c, update.Resources)
 }
 
-// announceStop tells the plugins of a pod's stop once, however many tries the stop takes. A stop that
-// recovery finishes before NRI is running is announced with the next stop or removal of the pod.
-func (s *Service) announceStop(ctx context.Context, p *pod) {
-	switch v := p.view.Load(); {
-	case v.GetNriStopPending() && s.plugins.Running():
-		s.plugins.StopPod(ctx, v.Pod)
-		s.notePod(p, func(r *statev1.Pod) { r.NriStopPending = false })
-	case p.announced.Load() && !v.visible():
-		s.plugins.StopPod(ctx, v.Pod)
-	}
-}
-
 // applyUpdatesSoon is for a caller that holds a container's lock, and cannot fail.
 func (s *Service) applyUpdatesSoon(updates []nri.Update) {
 	if len(updates) == 0 {
 		return
 	}
-	go s.background(func(ctx context.Context) {
+	go s.runner.Background(func(ctx context.Context) {
 		if err := s.applyUpdates(ctx, updates); err != nil {
 			logrus.WithError(err).Warn("Could not apply an update")
 		}

@@ -21,8 +21,8 @@ func (s *Service) PodSandboxStatus(ctx context.Context, request *runtimeapi.PodS
 	}
 	// kubelet keeps the newer of two snapshots, so the time must not be later than what it dates.
 	taken := now()
-	v := p.view.Load()
-	response := &runtimeapi.PodSandboxStatusResponse{Status: v.status, ContainersStatuses: s.containerStatuses(p), Timestamp: taken}
+	v := p.View()
+	response := &runtimeapi.PodSandboxStatusResponse{Status: v.status, ContainersStatuses: p.containerStatuses(), Timestamp: taken}
 	if request.GetVerbose() {
 		response.Info, err = verbose("info", s.podInfo(ctx, v))
 	}
@@ -35,10 +35,10 @@ func (s *Service) ContainerStatus(ctx context.Context, request *runtimeapi.Conta
 	if err != nil {
 		return nil, err
 	}
-	v := c.view.Load()
+	v := c.View()
 	response := &runtimeapi.ContainerStatusResponse{Status: v.status}
 	if request.GetVerbose() {
-		pod := c.pod.view.Load()
+		pod := c.pod.View()
 		response.Info, err = verbose("info", containerInfo{
 			SandboxID: v.GetPodId(), PID: v.GetPid(), RuntimeHandler: pod.GetHandler(), Namespaces: namespaceInfoOf(pod),
 			LayerDir: v.GetLayerDir(), daemonInfo: s.describe(ctx, s.ref(c)),
@@ -47,10 +47,10 @@ func (s *Service) ContainerStatus(ctx context.Context, request *runtimeapi.Conta
 	return response, err
 }
 
-func (s *Service) containerStatuses(p *pod) []*runtimeapi.ContainerStatus {
+func (p *pod) containerStatuses() []*runtimeapi.ContainerStatus {
 	var statuses []*runtimeapi.ContainerStatus
-	for _, c := range s.registry.containersOf(p) {
-		if v := c.view.Load(); v.visible() {
+	for _, c := range p.containers() {
+		if v := c.View(); v.Visible() {
 			statuses = append(statuses, v.status)
 		}
 	}

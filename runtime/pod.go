@@ -2,32 +2,33 @@ package runtime
 
 import (
 	"fmt"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
-	"google.golang.org/protobuf/proto"
+	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/internal/spec/confine"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
 type pod struct {
-	key  string
-	lock lock
-	// pauseLock lets one of a pod's containers start its pause container. It nests inside lock.
-	pauseLock lock
-	view      atomic.Pointer[podView]
-	// settling marks a pod that the supervisor has locked, or waits to lock.
-	settling atomic.Bool
+	*lifecycle.Object[*statev1.Pod, *podView]
+	// pauseLock lets one of a pod's containers start its pause container. It nests inside the pod's lock.
+	pauseLock lifecycle.Lock
 	// endingExecs marks a pod whose abandoned commands are being ended.
 	endingExecs atomic.Bool
-	changes     changes
-	upkeep
+	// knownToPlugins marks a hidden pod that NRI plugins have been told of.
+	knownToPlugins atomic.Bool
+	changes        changes
 
-	// containers is guarded by the registry.
-	containers map[*container]struct{}
+	mu      sync.RWMutex
+	members []*container
 }
 
 // podView is an immutable snapshot.
@@ -37,22 +38,8 @@ type podView struct {
 	status *runtimeapi.PodSandboxStatus
 }
 
-// upkeep is what the supervisor needs to know of a pod or a container.
-type upkeep struct {
-	// abandoned marks an object in CREATING that no call is working on.
-	abandoned atomic.Bool
-	// unsaved marks a record that is newer in memory than on disk.
-	unsaved atomic.Bool
-	// announced marks an object in CREATING that NRI plugins know of.
-	announced atomic.Bool
-	// gone marks a removed object.
-	gone atomic.Bool
-}
-
 func newPod(record *statev1.Pod) *pod {
-	p := &pod{key: record.GetKey(), lock: newLock(), pauseLock: newLock(), containers: map[*container]struct{}{}}
-	p.view.Store(viewPod(record))
-	return p
+	return &pod{Object: lifecycle.NewObject(viewPod(record)), pauseLock: lifecycle.NewLock()}
 }
 
 func viewPod(record *statev1.Pod) *podView {
@@ -82,7 +69,10 @@ func viewPod(record *statev1.Pod) *podView {
 	return v
 }
 
-func (v *podView) visible() bool { return v.GetPhase() != statev1.Pod_CREATING && v.GetId() != "" }
+func (v *podView) Record() *statev1.Pod { return v.Pod }
+func (v *podView) Name() string         { return podName(v.GetConfig().GetMetadata()) }
+func (v *podView) Visible() bool        { return v.GetPhase() != statev1.Pod_CREATING && v.GetId() != "" }
+func (v *podView) BeingRemoved() bool   { return v.GetPhase() == statev1.Pod_REMOVING }
 
 func (v *podView) security() *runtimeapi.LinuxSandboxSecurityContext {
 	return v.GetConfig().GetLinux().GetSecurityContext()
@@ -108,32 +98,43 @@ func podName(metadata *runtimeapi.PodSandboxMetadata) string {
 	return fmt.Sprintf("pod %q in namespace %q (uid %q, attempt %d)", metadata.GetName(), metadata.GetNamespace(), metadata.GetUid(), metadata.GetAttempt())
 }
 
-func (p *pod) log() *logrus.Entry {
-	v := p.view.Load()
+func (p *pod) Log() *logrus.Entry {
+	v := p.View()
 	metadata := v.GetConfig().GetMetadata()
 	return logrus.WithFields(logrus.Fields{"pod": metadata.GetName(), "namespace": metadata.GetNamespace(), "pod_id": v.GetId()})
 }
 
-// intendPod saves a change that is about to be made, and only then shows it.
-func (s *Service) intendPod(p *pod, change func(*statev1.Pod)) error {
-	record := proto.CloneOf(p.view.Load().Pod)
-	change(record)
-	if err := s.store.Pods.Save(record); err != nil {
-		return err
+func (p *pod) ready() error {
+	if v := p.View(); p.Gone() || v.GetPhase() != statev1.Pod_READY {
+		return errclass.WrongState.Errorf("pod sandbox %s is not ready, and a sandbox is never reused: run a new one", v.GetId())
 	}
-	p.unsaved.Store(false)
-	s.registry.showPod(p, viewPod(record))
 	return nil
 }
 
-// notePod records a change that holds whether or not it can be saved, so that a full disk neither
-// hides the truth nor blocks the removal that would free it. The supervisor saves it later.
-func (s *Service) notePod(p *pod, change func(*statev1.Pod)) {
-	record := proto.CloneOf(p.view.Load().Pod)
-	change(record)
-	err := s.store.Pods.Save(record)
-	if !p.unsaved.Swap(err != nil) && err != nil {
-		p.log().WithError(err).Error("Keeping the pod's record in memory until it can be saved")
+// containers includes the hidden ones. The slice is never changed, only replaced.
+func (p *pod) containers() []*container {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	return p.members
+}
+
+func (p *pod) add(c *container) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.members = append(slices.Clip(p.members), c)
+}
+
+func (p *pod) drop(c *container) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.members = slices.DeleteFunc(slices.Clone(p.members), func(other *container) bool { return other == c })
+}
+
+// eachContainer runs work on all of the pod's containers at once.
+func (p *pod) eachContainer(work func(*container) error) error {
+	var group errgroup.Group
+	for _, c := range p.containers() {
+		group.Go(func() error { return work(c) })
 	}
-	s.registry.showPod(p, viewPod(record))
+	return group.Wait()
 }

@@ -1,17 +1,16 @@
 package runtime
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
 	"github.com/opencontainers/selinux/go-selinux/label"
-	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/host/cgroup"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -19,7 +18,6 @@ import (
 const (
 	// netNSDir is where CNI plugins that run in a pod of their own expect network namespaces.
 	netNSDir = "/var/run/netns"
-	shmBytes = 64 << 20
 
 	hostsFile    = "hosts"
 	hostnameFile = "hostname"
@@ -110,69 +108,27 @@ func (v *podView) hostRoot() (uid, gid int) {
 	return int(user.GetUids()[0].GetHostId()), int(user.GetGids()[0].GetHostId())
 }
 
-func mountShm(v *podView) error {
-	if v.GetShmPath() == "" {
-		return nil
-	}
-	if err := os.Mkdir(v.GetShmPath(), 0o700); err != nil {
-		return err
-	}
-	uid, gid := v.hostRoot()
-	options := label.FormatMountLabel(fmt.Sprintf("mode=1777,size=%d,uid=%d,gid=%d", shmBytes, uid, gid), v.GetMountLabel())
-	if err := unix.Mount("shm", v.GetShmPath(), "tmpfs", unix.MS_NOEXEC|unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
-		return fmt.Errorf("mount the pod's /dev/shm: %w", err)
-	}
-	return nil
-}
-
 // releaseRunFiles unpins the namespaces and frees the shared memory.
 func (s *Service) releaseRunFiles(v *podView) error {
 	s.options.Stats.PodStopped(v.GetId())
-	if err := network.Unpin(v.paths()); err != nil {
+	if err := s.system.unpin(v.paths()); err != nil {
 		return err
 	}
 	if path := v.GetShmPath(); path != "" {
-		err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
-		if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("unmount the pod's /dev/shm: %w", err)
+		if err := s.system.unmountShm(path); err != nil {
+			return err
 		}
 	}
 	return os.RemoveAll(filepath.Join(s.options.RunDir, v.GetKey()))
 }
 
-// podMounts are the mounts that every container of the pod gets, unless it asks for its own.
-func (s *Service) podMounts(v *podView, readOnly bool) []*runtimeapi.Mount {
+// podForSpec is what a container takes from its pod. Its files are read-only where its root is.
+func (s *Service) podForSpec(v *podView, readOnly bool) spec.Pod {
 	var mounts []*runtimeapi.Mount
 	for _, name := range podFiles {
 		mounts = append(mounts, &runtimeapi.Mount{
 			ContainerPath: "/etc/" + name, HostPath: filepath.Join(s.store.Pods.Dir(v.GetKey()), name), Readonly: readOnly,
 		})
 	}
-	if !s.traits.JoinsByPath {
-		return mounts // The daemon shares the pause container's /dev/shm with its IPC namespace.
-	}
-	shm := &runtimeapi.Mount{ContainerPath: "/dev/shm", HostPath: v.GetShmPath()}
-	if v.paths().IPC == "" {
-		shm.HostPath = "/dev/shm"
-	}
-	return append(mounts, shm)
-}
-
-func saveAttachment(a *network.Attachment) *statev1.Attachment {
-	saved := &statev1.Attachment{Config: a.Config, Interface: a.Interface, Capabilities: a.Capabilities}
-	for _, argument := range a.Args {
-		saved.Arguments = append(saved.Arguments, &statev1.Attachment_Argument{Name: argument[0], Value: argument[1]})
-	}
-	return saved
-}
-
-func (v *podView) attachment() *network.Attachment {
-	saved := v.GetAttachment()
-	a := &network.Attachment{
-		Config: saved.GetConfig(), PodID: v.GetId(), NetNS: v.paths().Net, Interface: saved.GetInterface(), Capabilities: saved.GetCapabilities(),
-	}
-	for _, argument := range saved.GetArguments() {
-		a.Args = append(a.Args, [2]string{argument.GetName(), argument.GetValue()})
-	}
-	return a
+	return spec.Pod{Pod: v.forBackend(), SELinux: v.selinux(), Mounts: append(mounts, s.sandbox.shmMounts(v)...)}
 }

@@ -1,13 +1,13 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/internal/spec/validate"
 	"github.com/criserver/criserver/proto/statev1"
@@ -22,8 +22,8 @@ func (s *Service) UpdateContainerResources(ctx context.Context, request *runtime
 	if err != nil {
 		return nil, err
 	}
-	return &runtimeapi.UpdateContainerResourcesResponse{}, s.link.Guard(ctx, func(ctx context.Context) error {
-		update, others, err := s.plugins.Updating(ctx, c.pod.view.Load().Pod, c.view.Load().Container, request.GetLinux())
+	return &runtimeapi.UpdateContainerResourcesResponse{}, s.daemon.Guard(ctx, func(ctx context.Context) error {
+		update, others, err := s.plugins.Updating(ctx, c.pod.View().Pod, c.View().Container, request.GetLinux())
 		if err != nil {
 			return err
 		}
@@ -33,35 +33,38 @@ func (s *Service) UpdateContainerResources(ctx context.Context, request *runtime
 		if err := s.updateResources(ctx, c, update); err != nil {
 			return err
 		}
-		s.plugins.Updated(ctx, c.pod.view.Load().Pod, c.view.Load().Container)
+		s.plugins.Updated(ctx, c.pod.View().Pod, c.View().Container)
 		return nil
 	})
 }
 
 func (s *Service) updateResources(ctx context.Context, c *container, update *runtimeapi.LinuxContainerResources) error {
-	return c.lock.exclusive(ctx, func() error {
-		v := c.view.Load()
-		if c.gone.Load() || v.GetPhase() == statev1.Container_EXITED {
-			return notRunning(v)
-		}
-		wanted, err := s.limits.Fit(spec.MergeResources(v.GetResources(), update))
-		if err != nil {
-			return err
-		}
-		if err := validate.Limits("linux", wanted); err != nil {
-			return err
-		}
-		if err := s.intend(c, func(r *statev1.Container) { r.PendingResources = wanted }); err != nil {
-			return err
-		}
-		return s.detach(ctx, func(ctx context.Context) error { return s.settleResources(ctx, c) })
-	})
+	unlock, err := c.Exclusive(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	v := c.View()
+	if c.Gone() || v.GetPhase() == statev1.Container_EXITED {
+		return notRunning(v)
+	}
+	wanted, err := s.resolver.Limits.Fit(spec.MergeResources(v.GetResources(), update))
+	if err != nil {
+		return err
+	}
+	if err := validate.Limits("linux", wanted); err != nil {
+		return err
+	}
+	if err := s.containers.Intend(c, func(r *statev1.Container) { r.PendingResources = wanted }); err != nil {
+		return err
+	}
+	return s.runner.Detach(ctx, func(ctx context.Context) error { return s.settleResources(ctx, c) })
 }
 
 // settleResources applies a pending update. A runtime sets limits one by one, so after a failure the
 // old ones are put back, and the status stays true. If the daemon is away, the update stays pending.
 func (s *Service) settleResources(ctx context.Context, c *container) error {
-	v := c.view.Load()
+	v := c.View()
 	wanted := v.GetPendingResources()
 	if wanted == nil {
 		return nil
@@ -69,10 +72,10 @@ func (s *Service) settleResources(ctx context.Context, c *container) error {
 	err := s.backend.Update(ctx, s.ref(c), wanted)
 	newScore := wanted.GetOomScoreAdj() != v.GetResources().GetOomScoreAdj()
 	if err == nil && newScore && v.running() {
-		err = host.SetOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
+		err = s.system.setOOMScore(v.GetId(), int(v.GetPid()), wanted.GetOomScoreAdj())
 	}
 	if err == nil {
-		s.note(c, func(r *statev1.Container) {
+		s.containers.Record(c, func(r *statev1.Container) {
 			r.Resources, r.PendingResources = wanted, nil
 			r.OomScoreOutdated = r.OomScoreOutdated || newScore && !v.running()
 		})
@@ -80,9 +83,9 @@ func (s *Service) settleResources(ctx context.Context, c *container) error {
 	}
 	if ctx.Err() == nil && errclass.Unavailable.Ignore(err) != nil {
 		if err := s.backend.Update(ctx, s.ref(c), v.GetResources()); err != nil {
-			c.log().WithError(err).Warn("Could not restore the limits after a failed update")
+			c.Log().WithError(err).Warn("Could not restore the limits after a failed update")
 		}
-		s.note(c, func(r *statev1.Container) { r.PendingResources = nil })
+		s.containers.Record(c, func(r *statev1.Container) { r.PendingResources = nil })
 	}
 	return fmt.Errorf("update container %s: %w", v.GetId(), err)
 }
@@ -100,22 +103,24 @@ func (s *Service) UpdatePodSandboxResources(ctx context.Context, request *runtim
 	if err != nil {
 		return nil, err
 	}
-	return &runtimeapi.UpdatePodSandboxResourcesResponse{}, p.lock.exclusive(ctx, func() error {
-		if err := p.ready(); err != nil {
-			return err
-		}
-		if err := s.plugins.UpdatingPod(ctx, p.view.Load().Pod, request.GetOverhead(), request.GetResources()); err != nil {
-			return err
-		}
-		err := s.intendPod(p, func(r *statev1.Pod) {
-			if r.Config.Linux == nil {
-				r.Config.Linux = &runtimeapi.LinuxPodSandboxConfig{}
-			}
-			r.Config.Linux.Overhead, r.Config.Linux.Resources = request.GetOverhead(), request.GetResources()
-		})
-		if err == nil {
-			s.plugins.UpdatedPod(ctx, p.view.Load().Pod)
-		}
-		return err
+	unlock, err := p.Exclusive(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	if err := s.plugins.UpdatingPod(ctx, p.View().Pod, request.GetOverhead(), request.GetResources()); err != nil {
+		return nil, err
+	}
+	err = s.pods.Intend(p, func(r *statev1.Pod) {
+		r.Config.Linux = cmp.Or(r.Config.Linux, &runtimeapi.LinuxPodSandboxConfig{})
+		r.Config.Linux.Overhead, r.Config.Linux.Resources = request.GetOverhead(), request.GetResources()
 	})
+	if err != nil {
+		return nil, err
+	}
+	s.plugins.UpdatedPod(ctx, p.View().Pod)
+	return &runtimeapi.UpdatePodSandboxResourcesResponse{}, nil
 }

@@ -1,11 +1,11 @@
 // Package runtime is CRI's RuntimeService: the pod and container state machines, over a backend.
 //
-// Reads come from immutable snapshots in memory. A writer locks one object, pod before container,
-// and saves its intent before each side effect, so that recovery can finish or undo it.
+// Reads come from immutable snapshots in memory. A writer locks one object, pod before container, and
+// saves its intent before each side effect, so that recovery can finish or undo it. Package lifecycle
+// has those steps, once for both kinds of object. This package has what each call does between them.
 package runtime
 
 import (
-	"context"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,24 +16,15 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/crilog"
-	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/stats"
 	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/internal/nri"
 	"github.com/criserver/criserver/internal/spec"
-	"github.com/criserver/criserver/internal/spec/confine"
-	"github.com/criserver/criserver/internal/spec/mounts"
 	"github.com/criserver/criserver/internal/state"
 	"github.com/criserver/criserver/metrics"
 	"github.com/criserver/criserver/network"
+	"github.com/criserver/criserver/proto/statev1"
 	"github.com/criserver/criserver/streaming"
-)
-
-const (
-	// retryPatience is how long a finished create waits for its timed-out caller. kubelet retries after 10 to 15 s.
-	retryPatience = 20 * time.Second
-	// detachedLimit is how long work may outlive its caller, so that a hung daemon call frees its object in the end.
-	detachedLimit = 10 * time.Minute
 )
 
 // Options wires a Service.
@@ -69,92 +60,77 @@ type Options struct {
 type Service struct {
 	runtimeapi.UnimplementedRuntimeServiceServer
 
-	options Options
-	backend backend.Backend
-	traits  backend.Traits
-	link    *connection.State
-	store   *state.Store
+	options  Options
+	backend  backend.Backend
+	traits   backend.Traits
+	daemon   *connection.State
+	store    *state.Store
+	system   system
+	resolver *spec.Resolver
+	sandbox  sandboxer
 
-	bootID  string
-	limits  spec.Limits
-	confine confine.Node
-	users   *spec.Users
-	plugins *nri.Plugins
-	node    node
-
-	imageLinks     *mounts.ImageLinks
-	registry       registry
-	podNames       *lifecycle.Names
-	containerNames *lifecycle.Names
-	events         events
-	// execsInUse holds the markers of the commands that a caller is waiting for.
+	runner     *lifecycle.Runner
+	pods       *lifecycle.Table[*statev1.Pod, *podView, *pod]
+	containers *lifecycle.Table[*statev1.Container, *containerView, *container]
+	node       node
+	events     events
+	// execsInUse holds the markers of the commands that a call is running.
 	execsInUse sync.Map
+	// otherPods names the running containers of another CRI server.
+	otherPods atomic.Pointer[[]string]
 
-	// session ends with the current connection. Unlike the link, it is open during the first reconcile.
-	session atomic.Pointer[context.Context]
-	// resync asks the supervisor for an early reconcile.
-	resync    chan struct{}
-	strangers atomic.Pointer[[]string]
-	// reconciling guards unread, and keeps the reconciles of two connections apart.
-	reconciling sync.Mutex
-	unread      unread
+	// plugins and specEditor are nil unless NRI is on.
+	plugins    *nri.Plugins
+	specEditor backend.SpecEditor
+
+	// reconciling guards the fields below, and keeps the reconciles of two connections apart.
+	reconciling lifecycle.Lock
+	lost        lostRecords
 	// reconciled is set by the first reconcile, before which no call has been let in.
 	reconciled bool
 }
 
 // New loads the state and resumes the logs. It does not need the daemon.
 func New(options Options) (*Service, error) {
-	s := &Service{
-		options: options, backend: options.Backend, traits: options.Backend.Traits(), link: options.Link, store: options.Store,
-		limits:         spec.ProbeLimits(),
-		users:          spec.NewUsers(options.Backend.Accounts),
-		imageLinks:     mounts.NewImageLinks(options.Backend),
-		podNames:       lifecycle.NewNames(retryPatience),
-		containerNames: lifecycle.NewNames(retryPatience),
-		resync:         make(chan struct{}, 1),
+	system, err := realSystem(options)
+	if err != nil {
+		return nil, err
 	}
-	s.registry.init()
+	return newService(options, system)
+}
+
+func newService(options Options, system system) (*Service, error) {
+	s := &Service{
+		options: options, backend: options.Backend, traits: options.Backend.Traits(), daemon: options.Link, store: options.Store,
+		system: system, runner: lifecycle.NewRunner(options.Link), reconciling: lifecycle.NewLock(),
+	}
+	s.sandbox = newSandboxer(s)
+	s.pods = lifecycle.NewTable(lifecycle.Kind[*statev1.Pod, *podView, *pod]{
+		Noun: "pod sandbox", Records: system.pods, ViewOf: viewPod,
+		Settle: s.settlePod, Teardown: s.teardownPod, Removed: s.podRemoved,
+	}, s.runner)
+	s.containers = lifecycle.NewTable(lifecycle.Kind[*statev1.Container, *containerView, *container]{
+		Noun: "container", Records: system.containers, ViewOf: viewContainer,
+		Settle: s.settleContainer, Teardown: s.teardownContainer, Removed: s.containerRemoved,
+	}, s.runner)
 
 	var err error
-	if s.confine, err = confine.Probe(); err != nil {
+	s.resolver, err = spec.NewResolver(spec.Options{
+		DaemonName: s.traits.Name, Facts: s.daemon.Facts, Images: options.Images, ImageFiles: s.backend,
+		CreateMissingHostPaths: options.CreateMissingHostPaths, CreateHostPathsUnder: options.CreateHostPathsUnder,
+	})
+	if err != nil {
 		return nil, err
 	}
 	if options.NRISocket != "" {
-		if !s.traits.JoinsByPath {
-			return nil, errclass.Unsupported.Errorf("--nri-socket needs --backend containerd: %s does not let us edit a container's OCI spec", s.traits.Name)
+		if err := s.enablePlugins(); err != nil {
+			return nil, err
 		}
-		s.plugins = nri.New(options.NRISocket, options.Version, options.CDISpecDirs, nriHost{s})
 	}
 	if err := s.load(); err != nil {
 		return nil, err
 	}
 	return s, nil
-}
-
-// detach runs work that must not stop halfway when its caller does. It still ends if the daemon goes away.
-func (s *Service) detach(ctx context.Context, work func(context.Context) error) error {
-	detached, cancel := context.WithCancel(connection.UnderWay(context.WithoutCancel(ctx)))
-	defer cancel()
-	defer context.AfterFunc(ctx, func() {
-		select {
-		case <-detached.Done():
-		case <-time.After(detachedLimit):
-			cancel()
-		}
-	})()
-	return s.link.Guard(detached, work)
-}
-
-// background runs work that no caller waits for, until the connection ends. Without a connection it
-// does nothing, since the next reconcile makes up for it.
-func (s *Service) background(work func(context.Context)) {
-	session := s.session.Load()
-	if session == nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(*session, detachedLimit)
-	defer cancel()
-	work(ctx)
 }
 
 func now() int64 { return time.Now().UnixNano() }

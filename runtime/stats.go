@@ -16,7 +16,7 @@ func (s *Service) ContainerStats(_ context.Context, request *runtimeapi.Containe
 	if err != nil {
 		return nil, err
 	}
-	return &runtimeapi.ContainerStatsResponse{Stats: s.options.Stats.Container(c.view.Load().forStats())}, nil
+	return &runtimeapi.ContainerStatsResponse{Stats: s.options.Stats.Container(c.View().forStats())}, nil
 }
 
 // ListContainerStats reads the figures of every container.
@@ -87,7 +87,7 @@ func (s *Service) StreamPodSandboxMetrics(_ *runtimeapi.StreamPodSandboxMetricsR
 // Pods returns every pod with its containers, for the metrics listener.
 func (s *Service) Pods() []stats.Pod {
 	var pods []stats.Pod
-	for _, p := range s.registry.visiblePods("") {
+	for _, p := range s.pods.WithPrefix("") {
 		pods = append(pods, s.podForStats(p))
 	}
 	return pods
@@ -95,12 +95,12 @@ func (s *Service) Pods() []stats.Pod {
 
 // containerStats includes exited containers, whose layers still count towards their pod's storage.
 func (s *Service) containerStats(filter *runtimeapi.ContainerStatsFilter) ([]*runtimeapi.ContainerStats, error) {
-	if err := s.link.Err(); err != nil {
+	if err := s.daemon.Err(); err != nil {
 		return nil, err
 	}
 	var chosen []stats.Container
-	for _, c := range s.registry.visibleContainers(filter.GetId(), filter.GetPodSandboxId()) {
-		if v := c.view.Load(); selects(filter.GetLabelSelector(), v.GetLabels()) {
+	for _, c := range s.visibleContainers(filter.GetId(), filter.GetPodSandboxId()) {
+		if v := c.View(); selects(filter.GetLabelSelector(), v.GetLabels()) {
 			chosen = append(chosen, v.forStats())
 		}
 	}
@@ -110,12 +110,12 @@ func (s *Service) containerStats(filter *runtimeapi.ContainerStatsFilter) ([]*ru
 func measureReadyPods[T *runtimeapi.PodSandboxStats | *runtimeapi.PodSandboxMetrics](
 	s *Service, filter *runtimeapi.PodSandboxStatsFilter, measure func(stats.Pod) T,
 ) ([]T, error) {
-	if err := s.link.Err(); err != nil {
+	if err := s.daemon.Err(); err != nil {
 		return nil, err
 	}
 	var chosen []stats.Pod
-	for _, p := range s.registry.visiblePods(filter.GetId()) {
-		if v := p.view.Load(); v.GetPhase() == statev1.Pod_READY && selects(filter.GetLabelSelector(), v.GetConfig().GetLabels()) {
+	for _, p := range s.pods.WithPrefix(filter.GetId()) {
+		if v := p.View(); v.GetPhase() == statev1.Pod_READY && selects(filter.GetLabelSelector(), v.GetConfig().GetLabels()) {
 			chosen = append(chosen, s.podForStats(p))
 		}
 	}
@@ -127,9 +127,9 @@ func (v *containerView) forStats() stats.Container {
 }
 
 func (s *Service) podForStats(p *pod) stats.Pod {
-	v := p.view.Load()
+	v := p.View()
 	pod := stats.Pod{Status: v.status, Cgroup: v.cgroupPath(), NetNS: v.paths().Net}
-	for _, status := range s.containerStatuses(p) {
+	for _, status := range p.containerStatuses() {
 		pod.Containers = append(pod.Containers, stats.Container{PodID: v.GetId(), Status: status})
 	}
 	return pod

@@ -22,7 +22,7 @@ func (s *Service) Exec(_ context.Context, request *runtimeapi.ExecRequest) (*run
 	if err != nil {
 		return nil, err
 	}
-	request.ContainerId = c.view.Load().GetId()
+	request.ContainerId = c.View().GetId()
 	return s.options.Streams.GetExec(request)
 }
 
@@ -32,7 +32,7 @@ func (s *Service) Attach(_ context.Context, request *runtimeapi.AttachRequest) (
 	if err != nil {
 		return nil, err
 	}
-	request.ContainerId = c.view.Load().GetId()
+	request.ContainerId = c.View().GetId()
 	return s.options.Streams.GetAttach(request)
 }
 
@@ -50,18 +50,18 @@ func (s *Service) PortForward(_ context.Context, request *runtimeapi.PortForward
 	if err := p.ready(); err != nil {
 		return nil, err
 	}
-	request.PodSandboxId = p.view.Load().GetId()
+	request.PodSandboxId = p.View().GetId()
 	return s.options.Streams.GetPortForward(request)
 }
 
 // Streaming returns what the streaming server calls once a client has connected.
 func (s *Service) Streaming() streaming.Runtime { return streamer{s} }
 
-// A streamer does not consult the link: its call was let in with its URL, and lasts as long as its own connection.
+// A streamer does not ask whether the daemon is there: its call was let in with its URL, and lasts as long as its own connection.
 type streamer struct{ *Service }
 
 func (s streamer) Exec(ctx context.Context, containerID string, command []string, streams backend.Streams) (int, error) {
-	c, err := s.registry.findRunning(containerID)
+	c, err := s.running(containerID)
 	if err != nil {
 		return 0, err
 	}
@@ -69,12 +69,12 @@ func (s streamer) Exec(ctx context.Context, containerID string, command []string
 }
 
 func (s streamer) Attach(ctx context.Context, containerID string, streams backend.Streams) error {
-	c, err := s.registry.findRunning(containerID)
+	c, err := s.running(containerID)
 	if err != nil {
 		return err
 	}
-	v, follower := c.view.Load(), c.follower.Load()
-	if follower == nil {
+	v, log := c.View(), c.log.Load()
+	if log == nil {
 		return errclass.WrongState.Errorf("the output of container %s is not being followed", v.GetId())
 	}
 	// How the container was made decides these, whatever the client asked for.
@@ -82,17 +82,17 @@ func (s streamer) Attach(ctx context.Context, containerID string, streams backen
 	if !v.GetStdin() {
 		streams.Stdin = nil
 	}
-	return s.backend.Attach(ctx, s.ref(c), streams, follower.Tap)
+	return s.backend.Attach(ctx, s.ref(c), streams, log.Tap)
 }
 
 // Dial does not need the daemon, so a forward outlives its restart.
 func (s streamer) Dial(ctx context.Context, podID string, port int32) (net.Conn, error) {
-	p, err := s.registry.findPod(podID)
+	p, err := s.pods.Find(podID)
 	if err != nil {
 		return nil, err
 	}
 	if err := p.ready(); err != nil {
 		return nil, err
 	}
-	return network.Dial(ctx, p.view.Load().paths().Net, port)
+	return network.Dial(ctx, p.View().paths().Net, port)
 }

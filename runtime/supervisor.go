@@ -21,7 +21,6 @@ const (
 	reconcileEvery = 30 * time.Second
 	// reconcileAgainAfter is the delay while something is known to be unsettled.
 	reconcileAgainAfter = 2 * time.Second
-	collectEvery        = 10 * time.Minute
 	// logReasonsEvery keeps a daemon that fails in changing ways from flooding the log.
 	logReasonsEvery = 30 * time.Second
 )
@@ -36,14 +35,14 @@ func (s *Service) Run(ctx context.Context) error {
 	for {
 		served, err := s.supervise(ctx)
 		if ctx.Err() != nil {
-			s.link.Down(errShuttingDown)
+			s.daemon.Down(errShuttingDown)
 			return nil
 		}
 		if _, gone := errors.AsType[goneError](err); gone {
-			s.link.Down(err)
+			s.daemon.Down(err)
 		} else {
 			// Each call has connections or streams of its own, which may well be healthy.
-			s.link.Stall(err)
+			s.daemon.Stall(err)
 		}
 		s.options.Metrics.DaemonConnected(false)
 		if served || err.Error() != loggedReason && time.Since(loggedAt) > logReasonsEvery {
@@ -69,23 +68,22 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 	if err := s.connect(ctx); err != nil {
 		return false, err
 	}
-	s.session.Store(&ctx)
-	defer s.session.Store(nil)
-	lost, err := s.backend.Watch(ctx, s.hint)
+	defer s.runner.Serve(ctx)()
+	lost, err := s.backend.Watch(ctx, s.onEvent)
 	if err != nil {
 		return false, fmt.Errorf("subscribe to events: %w", err)
 	}
 	go func() { end(fmt.Errorf("its event stream ended: %w", <-lost)) }()
 
-	if err := errors.Join(s.reconcile(ctx, true), s.lookForStrangers(ctx)); err != nil {
+	if err := errors.Join(s.reconcile(ctx, true), s.lookForOtherPods(ctx)); err != nil {
 		return false, err
 	}
 	if err := s.plugins.Start(); err != nil {
 		return false, err
 	}
-	s.link.Up()
+	s.daemon.Up()
 	s.options.Metrics.DaemonConnected(true)
-	logrus.WithField("version", s.link.Facts().Version).Infof("Connected to %s", s.traits.Name)
+	logrus.WithField("version", s.daemon.Facts().Version).Infof("Connected to %s", s.traits.Name)
 
 	// These run in the background, because this function must return as soon as the connection drops:
 	// until then, lists are answered from a memory that no event keeps true.
@@ -107,14 +105,13 @@ func (s *Service) connect(ctx context.Context) error {
 	return s.learn(facts)
 }
 
-// hint takes an event, which only says where to look.
-func (s *Service) hint(id string) {
-	c, p := s.registry.byDaemonID(id)
-	if c != nil {
-		s.checkSoon(c)
+// onEvent takes an event, which only says where to look.
+func (s *Service) onEvent(id string) {
+	if c := s.containers.ByID(id); c != nil {
+		s.containers.CheckSoon(c)
 	}
-	if p != nil {
-		s.checkPodSoon(p)
+	if p := s.pods.ByID(id); p != nil { // A pause container has its pod's ID.
+		go s.checkPod(p)
 	}
 }
 
@@ -134,7 +131,7 @@ func (s *Service) watchHealth(ctx context.Context) error {
 	}
 }
 
-// ping waits for the answer however long it takes, and stalls the link while it is overdue. It counts
+// ping waits for the answer however long it takes, and turns new calls away while it is overdue. It counts
 // ticks and not time, so that a spell in which we were not running is not blamed on the daemon.
 func (s *Service) ping(ctx context.Context, tick <-chan time.Time) error {
 	answered := make(chan error, 1)
@@ -146,25 +143,17 @@ func (s *Service) ping(ctx context.Context, tick <-chan time.Time) error {
 		case <-tick:
 		}
 	}
-	s.link.Stall(errors.New("it is slow to answer a ping, so new calls are turned away"))
+	s.daemon.Stall(errors.New("it is slow to answer a ping, so new calls are turned away"))
 	s.options.Metrics.DaemonConnected(false)
 	logrus.Warnf("Turning new calls away until %s answers a ping; calls under way go on", s.traits.Name)
 	if err := <-answered; err != nil {
 		return err
 	}
-	s.link.Up()
+	s.daemon.Up()
 	s.options.Metrics.DaemonConnected(true)
 	logrus.Infof("Serving again: %s has answered", s.traits.Name)
-	s.reconcileSoon()
+	s.runner.RetrySoon()
 	return nil
-}
-
-// reconcileSoon brings the next reconcile forward.
-func (s *Service) reconcileSoon() {
-	select {
-	case s.resync <- struct{}{}:
-	default:
-	}
 }
 
 func (s *Service) keepReconciling(ctx context.Context) {
@@ -176,7 +165,7 @@ func (s *Service) keepReconciling(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-s.resync:
+		case <-s.runner.Retries():
 			if delay > reconcileAgainAfter {
 				delay = reconcileAgainAfter
 				next.Reset(delay)
@@ -184,10 +173,10 @@ func (s *Service) keepReconciling(ctx context.Context) {
 			continue
 		case <-next.C:
 		}
-		if err := errors.Join(s.reconcile(ctx, false), s.lookForStrangers(ctx)); err != nil && ctx.Err() == nil {
+		if err := errors.Join(s.reconcile(ctx, false), s.lookForOtherPods(ctx)); err != nil && ctx.Err() == nil {
 			logrus.WithError(err).Warnf("Could not list what %s has", s.traits.Name)
 		}
-		if s.link.Facts().Incomplete {
+		if s.daemon.Facts().Incomplete {
 			_ = s.connect(ctx) // The next round tries again.
 		}
 		delay = min(2*delay, reconcileEvery)
@@ -198,47 +187,18 @@ func (s *Service) keepReconciling(ctx context.Context) {
 	}
 }
 
-func (s *Service) lookForStrangers(ctx context.Context) error {
+func (s *Service) lookForOtherPods(ctx context.Context) error {
 	if s.options.AllowOtherCRI {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, supervisorLimit)
 	defer cancel()
-	strangers, err := s.backend.Strangers(ctx)
+	others, err := s.backend.Strangers(ctx)
 	if err != nil {
 		return fmt.Errorf("look for another CRI server's pods: %w", err)
 	}
-	if before := s.strangers.Swap(&strangers); len(strangers) > 0 && (before == nil || len(*before) == 0) {
-		logrus.WithField("containers", strangers).Error("Not ready while another CRI server's pods are running")
+	if before := s.otherPods.Swap(&others); len(others) > 0 && (before == nil || len(*before) == 0) {
+		logrus.WithField("containers", others).Error("Not ready while another CRI server's pods are running")
 	}
 	return nil
-}
-
-// collectAddresses lets CNI 1.1 plugins free what no pod of ours holds, such as leases from before a power cut.
-func (s *Service) collectAddresses(ctx context.Context) {
-	for {
-		delay := collectEvery
-		if s.Ready() != nil || s.options.CNI.Ready() != nil {
-			delay = reconcileAgainAfter
-		} else if err := s.options.CNI.GC(ctx, s.attachedPods); err != nil && ctx.Err() == nil {
-			logrus.WithError(err).Warn("CNI GC failed")
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(delay):
-		}
-	}
-}
-
-// attachedPods includes pods whose ADD is under way, since the intent is recorded first.
-func (s *Service) attachedPods() []string {
-	var ids []string
-	pods, _ := s.registry.all()
-	for _, p := range pods {
-		if v := p.view.Load(); v.GetAttachment() != nil {
-			ids = append(ids, v.GetId())
-		}
-	}
-	return ids
 }

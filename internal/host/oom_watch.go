@@ -28,12 +28,19 @@ type OOMWatch struct {
 	ended   bool
 }
 
-// OOMKillsBefore returns the figure that WatchOOM needs for a container that is about to start.
-func OOMKillsBefore(group backend.Cgroup) uint64 {
-	if group.Path == "" || !cgroup.Unified() {
-		return 0
+// PrepareOOMWatch comes before a container's start, and returns the count that WatchOOM takes.
+//
+// On cgroup v1 it makes the memory cgroup, so that the alarm is set before any process can be killed.
+// The OCI runtime accepts a cgroup that exists; systemd makes its own.
+func PrepareOOMWatch(group backend.Cgroup) (killsBefore uint64) {
+	switch {
+	case group.Path == "":
+	case cgroup.Unified():
+		return departedKills(parentDir(group))
+	case !group.Scope:
+		_ = os.MkdirAll(cgroup.At(group.Path).Dir("memory"), 0o755) // Otherwise Arm tries again once the process exists.
 	}
-	return departedKills(parentDir(group))
+	return 0
 }
 
 // WatchOOM begins a watch, before the container's start or after our restart. It must be ended with End.
@@ -41,14 +48,6 @@ func WatchOOM(group backend.Cgroup, killsBefore uint64) *OOMWatch {
 	w := &OOMWatch{group: group, killsBefore: max(killsBefore, group.OOMKillsBefore)}
 	w.Arm()
 	return w
-}
-
-// PrepareCgroup makes the v1 memory cgroup of a container that is about to start, so that the alarm
-// is set before any process can be killed. The OCI runtime accepts a cgroup that exists; systemd makes its own.
-func PrepareCgroup(group backend.Cgroup) {
-	if group.Path != "" && !group.Scope && !cgroup.Unified() {
-		_ = os.MkdirAll(cgroup.At(group.Path).Dir("memory"), 0o755) // Arm then tries again once the process exists.
-	}
 }
 
 // Arm reads the counter and sets the alarm, if the cgroup exists by now. It may be called again and again.

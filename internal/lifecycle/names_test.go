@@ -1,6 +1,7 @@
 package lifecycle_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,20 +30,16 @@ type factory struct {
 }
 
 func (f *factory) create(ctx context.Context, digest string) (string, error) {
-	return f.table.Create(ctx, "thing", digest, func(stage func(string)) (lifecycle.Built, error) {
+	return f.table.Create(ctx, "thing", digest, func(attempt *lifecycle.Attempt) (string, error) {
 		id := fmt.Sprint("id-", f.built.Add(1))
-		stage("waiting for paint to dry")
+		attempt.OnFailure(func(context.Context) { f.undone.Add(1) })
+		attempt.Stage("waiting for paint to dry")
 		time.Sleep(buildTime)
-		return lifecycle.Built{
-			Commit: func() (string, error) {
-				if f.commitErr != nil {
-					return "", f.commitErr
-				}
-				f.committed.Add(1)
-				return id, nil
-			},
-			Undo: func() { f.undone.Add(1) },
-		}, nil
+		if err := cmp.Or(attempt.AwaitCaller(), f.commitErr); err != nil {
+			return "", err
+		}
+		f.committed.Add(1)
+		return id, nil
 	})
 }
 

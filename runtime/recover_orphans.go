@@ -17,7 +17,7 @@ import (
 )
 
 // adoptOrphans deals with what we labelled but have no record of. What has run, or has a damaged
-// record, is listed again so that kubelet can stop and remove it. The rest is debris of a cut-short
+// record, is listed again so that kubelet can stop and remove it. The rest was left by a cut-short
 // create, and the jobs returned remove it. The first reconcile, beside which no call runs, asks
 // the daemon nothing, so no stuck container can leave the first lists incomplete.
 func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, first bool) (jobs []func()) {
@@ -31,7 +31,7 @@ func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fir
 			continue
 		}
 		if !first && item.Labels[backend.LabelRole] != backend.RoleScratch {
-			// An object leaves the registry only after it has left the daemon. So if the daemon has it
+			// An object leaves memory only after it has left the daemon. So if the daemon has it
 			// now, it is an orphan, and not something removed since the list.
 			current, err := s.backend.Inspect(ctx, ref)
 			if err != nil {
@@ -44,19 +44,19 @@ func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, fir
 		}
 	}
 
-	for _, record := range s.unread.homeless {
+	for _, record := range s.lost.podless {
 		labels := record.GetLabels()
 		who := identity{Pod: labels[backend.LabelPodName], Namespace: labels[backend.LabelPodNamespace], UID: labels[backend.LabelPodUID]}
 		s.restoreContainer(s.rebuildPod(record.GetPodKey(), record.GetPodId(), who, time.Unix(0, record.GetCreatedAt())), record)
 	}
-	for key := range s.unread.pods {
+	for key := range s.lost.pods {
 		s.rebuildPod(key, key, identity{}, time.Now())
 	}
-	for key := range s.unread.containers {
+	for key := range s.lost.containers {
 		// The daemon has nothing for it, but it may have mounts, which only the backend knows.
 		jobs = append(jobs, func() { s.discard(backend.Ref{Key: key}) })
 	}
-	s.unread = unread{}
+	s.lost = lostRecords{}
 	return jobs
 }
 
@@ -72,18 +72,18 @@ func (s *Service) orphaned(item backend.Listed) (backend.Ref, bool) {
 		return ref, true // The backend lists none that is in use.
 	case backend.RolePause:
 		ref.Dir = s.store.Pods.Dir(key)
-		return ref, s.registry.podByKey(key) == nil
+		return ref, s.pods.ByKey(key) == nil
 	case backend.RoleContainer:
-		return ref, s.registry.containerByKey(key) == nil && state.IsKey(item.Labels[backend.LabelPodKey])
+		return ref, s.containers.ByKey(key) == nil && state.IsKey(item.Labels[backend.LabelPodKey])
 	}
 	return ref, false
 }
 
-// adopt gives an orphan a record, and reports false for debris.
+// adopt gives an orphan a record, and reports false for one that never ran and had none.
 func (s *Service) adopt(item backend.Listed) bool {
 	role, key := item.Labels[backend.LabelRole], item.Labels[backend.LabelKey]
-	record := s.unread.homeless[key]
-	if role == backend.RoleScratch || item.Phase == backend.Created && record == nil && !s.unread.pods[key] && !s.unread.containers[key] {
+	record := s.lost.podless[key]
+	if role == backend.RoleScratch || item.Phase == backend.Created && record == nil && !s.lost.pods[key] && !s.lost.containers[key] {
 		return false
 	}
 	var who identity
@@ -98,18 +98,18 @@ func (s *Service) adopt(item backend.Listed) bool {
 	} else {
 		s.rebuildContainer(p, item, who)
 	}
-	delete(s.unread.homeless, key)
-	delete(s.unread.containers, key)
+	delete(s.lost.podless, key)
+	delete(s.lost.containers, key)
 	return true
 }
 
 // discard removes a daemon object that no record describes.
 func (s *Service) discard(ref backend.Ref) {
 	ref.Dir = s.store.Containers.Dir(ref.Key)
-	s.background(func(ctx context.Context) {
+	s.runner.Background(func(ctx context.Context) {
 		err := s.backend.Remove(ctx, ref)
 		if err == nil {
-			err = s.store.Containers.Delete(ref.Key)
+			err = s.system.containers.Delete(ref.Key)
 		}
 		if err != nil && ctx.Err() == nil {
 			logrus.WithError(err).WithField("container_id", ref.ID).Warn("Cannot remove a container that has no record")
@@ -120,22 +120,21 @@ func (s *Service) discard(ref backend.Ref) {
 // rebuildPod returns the pod with this key. One whose record is lost is not ready, and is taken to
 // hold everything that a pod can, so that stopping it frees all.
 func (s *Service) rebuildPod(key, id string, who identity, createdAt time.Time) *pod {
-	if p := s.registry.podByKey(key); p != nil {
+	if p := s.pods.ByKey(key); p != nil {
 		return p
 	}
 	who.Pod, who.Namespace, who.UID = cmp.Or(who.Pod, "damaged-"+key[:12]), cmp.Or(who.Namespace, "unknown"), cmp.Or(who.UID, key)
 	record := &statev1.Pod{
-		Key: key, Id: cmp.Or(id, key), Phase: statev1.Pod_BROKEN, Rebuilt: true, CreatedAt: createdAt.UnixNano(), BootId: s.bootID,
+		Key: key, Id: cmp.Or(id, key), Phase: statev1.Pod_BROKEN, Rebuilt: true, CreatedAt: createdAt.UnixNano(), BootId: s.system.bootID,
 		Config: &runtimeapi.PodSandboxConfig{
 			Metadata: &runtimeapi.PodSandboxMetadata{Name: who.Pod, Namespace: who.Namespace, Uid: who.UID, Attempt: who.PodAttempt},
 			Labels:   who.kubeletLabels(),
 		},
 		Namespaces: s.namespacePaths(key), ShmPath: s.shmPath(key), HasPause: true, Attachment: &statev1.Attachment{},
 	}
-	unsaved := s.store.Pods.Save(record) != nil
-	p := s.restorePod(record, true)
-	p.unsaved.Store(unsaved)
-	p.log().Warn("The pod's record was lost: it is listed as not ready, so that it can be removed")
+	p := newPod(record)
+	s.pods.Adopt(p)
+	p.Log().Warn("The pod's record was lost: it is listed as not ready, so that it can be removed")
 	return p
 }
 
@@ -145,13 +144,13 @@ func (s *Service) rebuildContainer(p *pod, item backend.Listed, who identity) {
 	labels := withoutReserved(item.Labels)
 	delete(labels, backend.LabelPodID)
 	record := &statev1.Container{
-		Key: key, Id: item.ID, PodKey: p.key, PodId: p.view.Load().GetId(), Phase: statev1.Container_STARTING, CreatedAt: item.CreatedAt.UnixNano(),
+		Key: key, Id: item.ID, PodKey: p.Key(), PodId: p.View().GetId(), Phase: statev1.Container_STARTING, CreatedAt: item.CreatedAt.UnixNano(),
 		Metadata: &runtimeapi.ContainerMetadata{Name: cmp.Or(who.Container, "damaged-"+key[:12]), Attempt: who.Attempt}, Labels: labels,
 		Image: &runtimeapi.ImageSpec{Image: who.ImageID}, ImageId: who.ImageID, ImageName: who.ImageID, ImageRef: who.ImageID,
 		StopSignal: int32(syscall.SIGTERM), LogDirectory: who.LogDir, LogPath: who.LogPath,
 	}
-	unsaved := s.store.Containers.Save(record) != nil
-	c := s.restoreContainer(p, record)
-	c.unsaved.Store(unsaved)
-	c.log().Warn("The container's record was lost, and has been rebuilt from its labels")
+	c := newContainer(p, record)
+	p.add(c)
+	s.containers.Adopt(c)
+	c.Log().Warn("The container's record was lost, and has been rebuilt from its labels")
 }

@@ -4,26 +4,21 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"strings"
 
 	"github.com/criserver/criserver/internal/state"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// unread is what start-up could not place, and the first reconcile rebuilds with the daemon's help.
-type unread struct {
+// lostRecords is what start-up could not read or place. The first reconcile rebuilds it with the daemon's help.
+type lostRecords struct {
+	// pods and containers are the keys of the objects whose record is damaged or missing.
 	pods, containers map[string]bool
-	// homeless are whole records of containers whose pod's record is lost.
-	homeless map[string]*statev1.Container
+	// podless are whole records of containers whose pod's record is lost.
+	podless map[string]*statev1.Container
 }
 
 // load reads the state into memory, and resumes the logs of running containers.
 func (s *Service) load() error {
-	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
-		return err
-	}
-	s.bootID = strings.TrimSpace(string(bootID))
 	node, err := state.ReadNode(s.store.Root())
 	if err != nil {
 		return err
@@ -48,12 +43,12 @@ func (s *Service) load() error {
 	for _, record := range pods {
 		s.restorePod(record, used[record.GetKey()])
 	}
-	s.unread = unread{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers), homeless: map[string]*statev1.Container{}}
+	s.lost = lostRecords{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers), podless: map[string]*statev1.Container{}}
 	for _, record := range containers {
-		if p := s.registry.podByKey(record.GetPodKey()); p != nil {
+		if p := s.pods.ByKey(record.GetPodKey()); p != nil {
 			s.restoreContainer(p, record)
 		} else {
-			s.unread.homeless[record.GetKey()] = record
+			s.lost.podless[record.GetKey()] = record
 		}
 	}
 	s.resumeLogs()
@@ -63,47 +58,35 @@ func (s *Service) load() error {
 // resumeLogs does not wait for a log whose filesystem hangs. That holds up only its own container.
 func (s *Service) resumeLogs() {
 	var jobs []func()
-	_, containers := s.registry.all()
-	for _, c := range containers {
+	for _, c := range s.containers.All() {
 		jobs = append(jobs, func() {
-			_ = c.lock.exclusive(context.Background(), func() error {
-				if c.view.Load().live() {
-					s.resumeLog(c)
-				}
-				return nil
-			})
+			unlock, _ := c.Exclusive(context.Background()) // Only the end of the context could fail it.
+			defer unlock()
+			if c.View().live() {
+				s.resumeLog(c)
+			}
 		})
 	}
 	runWhileMoving(jobs)
 }
 
-func (s *Service) restorePod(record *statev1.Pod, used bool) *pod {
-	if record.GetPhase() == statev1.Pod_READY && record.GetBootId() != s.bootID {
+// restorePod takes up a record. used says whether the pod has containers, which shows that its ID was delivered.
+func (s *Service) restorePod(record *statev1.Pod, used bool) {
+	if record.GetPhase() == statev1.Pod_READY && record.GetBootId() != s.system.bootID {
 		record.Phase = statev1.Pod_BROKEN
 	}
 	p := newPod(record)
-	v := p.view.Load()
-	p.abandoned.Store(record.GetPhase() == statev1.Pod_CREATING)
-	v.selinux().Reserve()
-	if v.visible() && record.GetPhase() != statev1.Pod_REMOVING {
-		s.podNames.Restore(podName(record.GetConfig().GetMetadata()), record.GetId(), record.GetRequestDigest(), used || record.GetPhase() != statev1.Pod_READY)
-	}
-	s.registry.addPod(p)
-	return p
+	p.View().selinux().Reserve()
+	s.pods.Restore(p, used || record.GetPhase() != statev1.Pod_READY)
 }
 
-func (s *Service) restoreContainer(p *pod, record *statev1.Container) *container {
+func (s *Service) restoreContainer(p *pod, record *statev1.Container) {
+	if record.GetStartedAt() != 0 {
+		s.options.Stats.Track(record.GetId(), int(record.GetPid()), record.GetLayerDir())
+	}
 	c := newContainer(p, record)
-	v := c.view.Load()
-	c.abandoned.Store(!v.visible())
-	if v.visible() {
-		s.containerNames.Restore(containerName(v.GetPodId(), v.GetMetadata()), v.GetId(), v.GetRequestDigest(), v.GetPhase() != statev1.Container_CREATED)
-	}
-	if v.GetStartedAt() != 0 {
-		s.options.Stats.Track(v.GetId(), int(v.GetPid()), v.GetLayerDir())
-	}
-	s.registry.addContainer(c)
-	return c
+	p.add(c)
+	s.containers.Restore(c, record.GetPhase() != statev1.Container_CREATED)
 }
 
 // unrecordedPods finds pods that have pinned namespaces but have lost their whole state directory.
@@ -111,7 +94,7 @@ func (s *Service) unrecordedPods() []string {
 	var keys []string
 	entries, _ := os.ReadDir(s.options.RunDir) // It is absent until the first pod.
 	for _, entry := range entries {
-		if key := entry.Name(); state.IsKey(key) && s.registry.podByKey(key) == nil {
+		if key := entry.Name(); state.IsKey(key) && s.pods.ByKey(key) == nil {
 			keys = append(keys, key)
 		}
 	}

@@ -1,0 +1,73 @@
+package runtime
+
+import (
+	"context"
+	"slices"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/proto/statev1"
+)
+
+// podUnsettled reports whether a pod's record may differ from the node, whose daemon listed these phases.
+func (s *Service) podUnsettled(p *pod, phases map[string]backend.Phase, fresh bool) bool {
+	switch v := p.View(); v.GetPhase() {
+	case statev1.Pod_CREATING, statev1.Pod_STOPPED:
+		return p.Unfinished()
+	case statev1.Pod_READY:
+		pauseInDoubt := v.GetPausePid() != 0 && (fresh || phases[v.GetPauseId()] != backend.Running)
+		return pauseInDoubt || p.Unfinished() || !s.system.pinned(v.paths())
+	}
+	return true
+}
+
+// checkPod looks before it locks. A wait for the pod's lock would hold up the starts of a healthy pod's containers.
+func (s *Service) checkPod(p *pod) {
+	if p.View().GetPhase() != statev1.Pod_READY || p.Unfinished() {
+		s.pods.Check(p)
+		return
+	}
+	s.runner.Background(func(ctx context.Context) {
+		switch fault, err := s.faultOf(ctx, p.View()); {
+		case fault != "":
+			s.pods.Check(p)
+		case errclass.Unavailable.Ignore(err) != nil && ctx.Err() == nil:
+			p.Log().WithError(err).Warn("Will check the pod sandbox again")
+		}
+	})
+}
+
+// faultOf says what a ready pod has lost. Nothing that it looks for can come back.
+func (s *Service) faultOf(ctx context.Context, v *podView) (string, error) {
+	if !s.system.pinned(v.paths()) {
+		return "its namespaces are no longer pinned", nil
+	}
+	if v.GetPausePid() == 0 {
+		return "", nil
+	}
+	state, err := s.backend.Inspect(ctx, s.pauseRef(v))
+	if errclass.NotFound.Ignore(err) != nil {
+		return "", err
+	}
+	if state.Phase != backend.Running || int64(state.PID) != v.GetPausePid() {
+		return "its pause container has ended", nil
+	}
+	return "", nil
+}
+
+// settlePod notices a pod that has broken, and finishes a stop that was cut short. The caller holds its lock.
+func (s *Service) settlePod(ctx context.Context, p *pod) error {
+	if p.View().GetPhase() == statev1.Pod_READY {
+		fault, err := s.faultOf(ctx, p.View())
+		if fault == "" {
+			return err
+		}
+		s.pods.Record(p, func(r *statev1.Pod) { r.Phase = statev1.Pod_BROKEN })
+		s.announcePodBroken(p, fault)
+	}
+	inUse := slices.ContainsFunc(p.containers(), func(c *container) bool { return c.View().live() })
+	if p.View().GetPhase() == statev1.Pod_BROKEN && inUse {
+		return nil // While something uses its address, ending it is kubelet's decision.
+	}
+	return s.stopPod(ctx, p)
+}
