@@ -205,7 +205,9 @@ func TestUnwritableLogHealsInTheBackground(t *testing.T) {
 		lift := limitFileSize(t, 2_000_003)
 		f := r.follow()
 		require.ErrorIs(t, f.Finish(t.Context()), syscall.EFBIG)
+		f.io.Lock() // Read between two retries. Each writes part of a record, and then removes it.
 		text, err := os.ReadFile(r.log)
+		f.io.Unlock()
 		require.NoError(t, err)
 		require.True(t, strings.HasSuffix(string(text), "\n"), "a torn record was left")
 		lift()
