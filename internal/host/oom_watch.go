@@ -13,7 +13,7 @@ import (
 
 // An OOMWatch finds out from the kernel whether a container had an OOM kill.
 //
-// A daemon's word is not enough: the shim starts to watch after the process has started, and its event
+// A daemon's report is not enough: the shim starts to watch after the process has started, and its event
 // can come after the exit, or never. The cgroup's own counter is sure, but Docker removes the cgroup
 // before it reports the exit, and systemd removes a scope as soon as it is empty. On cgroup v2 the kills
 // then live on in the parent's counter. On v1 they do not, so an alarm is set.

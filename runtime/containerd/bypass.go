@@ -1,9 +1,8 @@
 package containerd
 
 // The files named bypass_* hold all that this backend does behind containerd's API: to shims, /proc,
-// cgroups, the OCI runtime and a snapshotter's files. All of it finds a container by its ID, and all but
-// the last two items leave the processes of a sandboxed runtime alone. docs/containerd.md has the same
-// list for operators.
+// cgroups, the OCI runtime and a snapshotter's files. Whatever they change or remove is found by the ID
+// of one of our containers or pods. docs/containerd.md has the same list for operators.
 //
 //	File       What it does, and why the API cannot                                Versions
 //	shim       Waits for an exit at the shim while the daemon is away, because     1.7 and later

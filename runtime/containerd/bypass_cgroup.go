@@ -25,7 +25,7 @@ func (b *Backend) Cgroup(ctx context.Context, ref backend.Ref) (backend.Cgroup, 
 	return group, nil
 }
 
-// limitHugePages writes the limits that runc's update ignores.
+// limitHugePages writes the limits that runc's update ignores (update.go in opencontainers/runc).
 func limitHugePages(s *settings, limits []*runtimeapi.HugepageLimit) error {
 	if err := cgroup.At(s.onHost.Cgroup.Path).Apply(cgroup.HugePageSettings(limits)); err != nil {
 		return fmt.Errorf("limit the container's huge pages: %w", err)

@@ -11,7 +11,8 @@ package docker
 //	exit*        Saves each exit event, and corrects an exit code that dockerd      all
 //	             lost when it was killed, or made up for a slow shim.
 //	processes    Kills the OCI runtime, because a start cannot be cancelled; what   all
-//	             a killed dockerd has forgotten; and* orphans that hold it up.
+//	             a killed dockerd has forgotten; orphans* that hold it up; and a
+//	             container to be removed, which is quicker than a request.
 //	exec         Kills an exec, also* one that dockerd has forgotten, and sees      all
 //	             its end while its output is still unread.
 //	leftovers    Frees the cgroup, directory, root mount, and* the task, shim and   all

@@ -18,7 +18,8 @@ const (
 	// exitLost is what Docker reports for an exit that it has lost. Older releases, such as 20.10, report 0
 	// (https://github.com/moby/moby/pull/45800).
 	exitLost = 255
-	// startLag is how much later than the process's own start Docker 20.10 may record it.
+	// startLag is how much later than the process's own start an older Docker may record it
+	// (https://github.com/moby/moby/issues/45445).
 	startLag = 5 * time.Second
 )
 

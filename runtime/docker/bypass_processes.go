@@ -3,11 +3,15 @@ package docker
 import (
 	"context"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/containerd/containerd/api/types/task"
+	"github.com/docker/docker/api/types/container"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
@@ -37,6 +41,15 @@ func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 	for _, id := range ids {
 		loadInfo(ref).onHost(id).AbortStart(ctx)
 	}
+}
+
+// killBeforeRemoval kills the main process if it is known, which is quicker than Docker's way. It then
+// waits for Docker to handle the exit, because a forced removal that overtakes that can fail.
+func (d *daemon) killBeforeRemoval(ctx context.Context, cached *cachedContainer, id string) error {
+	if cached == nil || !host.Signal(ctx, int(cached.hostPID.Load()), id, syscall.SIGKILL) {
+		return nil
+	}
+	return errclass.NotFound.Ignore(tell(d, "container_wait", func() error { return d.wait(ctx, id, container.WaitConditionNotRunning) }))
 }
 
 // hasRun looks for traces of a start that do not depend on Docker's memory.

@@ -69,7 +69,8 @@ func (d *daemon) confine(host *container.HostConfig, security *backend.Security,
 	return nil
 }
 
-// capabilities leaves out those that Docker 20.10 does not know, if CAP_SYS_ADMIN grants their powers anyway.
+// capabilities leaves out those that Docker 20.10 does not know (https://github.com/moby/moby/issues/42601),
+// if CAP_SYS_ADMIN grants their powers anyway.
 func (d *daemon) capabilities(wanted []string) ([]string, error) {
 	var known []string
 	for _, name := range wanted {

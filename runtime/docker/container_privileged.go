@@ -13,8 +13,9 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 )
 
-// privilegedFlagFails is true on a nested node with Docker 20.10, whose flag asks for every
-// capability that the kernel knows, even one that the node does not hold.
+// privilegedFlagFails is true with Docker 20.10 on a node that is itself a container. The flag then asks
+// for capabilities that the node does not hold, and the start fails. Later releases ask only for those
+// that they hold (moby's daemon/pkg/oci/caps/utils_linux.go).
 func (d *daemon) privilegedFlagFails() bool {
 	if d.has(apiCurrentCapabilities) {
 		return false

@@ -52,6 +52,7 @@ func explainStart(err error, id string) error {
 		// What is missing is a container whose namespace this one joins.
 		return errclass.WrongState.Wrap(err)
 	case errclass.Mentions(err, "create failed: unshare: Invalid argument"):
+		// The feature is read in moby's daemon/daemon_unix.go.
 		return errclass.Unsupported.Errorf(`namespace_options.pid: crun cannot join a PID namespace while Docker gives each container a time namespace; set "features": {"time-namespaces": false} in daemon.json: %w`, err)
 	}
 	return err
@@ -129,7 +130,8 @@ func translateState(s *container.State) backend.State {
 		state.Phase, state.FinishedAt = backend.Exited, parseTime(s.FinishedAt)
 		state.ExitCode, state.OOMKilled = int32(s.ExitCode), s.OOMKilled
 		if !state.FinishedAt.IsZero() && state.FinishedAt.Before(state.StartedAt) {
-			// Docker 20.10 records the start late, when a quick process has already ended.
+			// Older releases record the start late, when a quick process has already ended
+			// (https://github.com/moby/moby/issues/45445).
 			state.StartedAt = state.FinishedAt
 		}
 	}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
 )
 
 // Signal implements backend.Tasks.
@@ -65,12 +64,8 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	}
 	for _, id := range ids {
 		cached := b.containers.peek(id)
-		if cached != nil && host.Signal(ctx, int(cached.hostPID.Load()), id, syscall.SIGKILL) {
-			// Killing it ourselves is quicker than Docker's way. But a forced removal can fail if it overtakes
-			// Docker's handling of that exit, so wait for it.
-			if err := tell(d, "container_wait", func() error { return d.wait(ctx, id, container.WaitConditionNotRunning) }); errclass.NotFound.Ignore(err) != nil {
-				return err
-			}
+		if err := d.killBeforeRemoval(ctx, cached, id); err != nil {
+			return err
 		}
 		if err := d.remove(ctx, id); err != nil {
 			return err

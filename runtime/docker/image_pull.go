@@ -53,7 +53,8 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		err = errors.Join(err, d.pinAgain(ctx, named.String()))
 	}
 	if errclass.Mentions(err, "NAME_UNKNOWN", "MANIFEST_UNKNOWN", "manifest unknown") {
-		// The classic store passes some of a registry's answers on as its own failure.
+		// The classic store passes some of a registry's answers on as its own failure (translatePullError in
+		// moby's daemon/internal/distribution/errors.go).
 		return nil, errclass.NotFound.Wrap(err)
 	}
 	if err != nil {

@@ -99,7 +99,7 @@ func orDiscard(w io.Writer) io.Writer {
 	return w
 }
 
-// send ends without a word when the process stops reading, as a pipe's writer would.
+// send copies stdin. It is no error if the process stops reading it.
 func (s *session) send() {
 	_, _ = io.Copy(s.conn.Conn, s.streams.Stdin)
 	if !s.keepStdin {
