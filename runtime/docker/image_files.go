@@ -43,41 +43,22 @@ func (b *Backend) Accounts(ctx context.Context, image *backend.Image) (backend.A
 	return accounts, nil
 }
 
-// resolvePath follows links, which Docker does within the container.
-func (d *daemon) resolvePath(ctx context.Context, id, path string) (string, container.PathStat, error) {
-	stat := func() (container.PathStat, error) { return d.api.ContainerStatPath(ctx, id, path) }
-	info, err := ask(d, "container_stat", stat)
-	if err == nil && info.Mode&os.ModeSymlink != 0 {
-		path = info.LinkTarget
-		info, err = ask(d, "container_stat", stat)
-	}
-	return path, info, err
-}
-
 // readFile returns nil for a missing file.
 func (d *daemon) readFile(ctx context.Context, id, name string) ([]byte, error) {
 	var content []byte
 	var info container.PathStat
-	fetch := func(path string) error {
-		return tell(d, "container_archive", func() error {
-			archive, stat, err := d.api.CopyFromContainer(ctx, id, path)
-			if err != nil {
-				return err
-			}
-			defer archive.Close()
-			if info = stat; backend.CheckAccountsFile(name, info.Mode, info.Size) != nil {
-				return nil
-			}
-			files := tar.NewReader(archive)
-			if _, err = files.Next(); err == nil {
-				content, err = io.ReadAll(io.LimitReader(files, backend.MaxAccountsFile))
-			}
-			return err
-		})
+	read := func(stat container.PathStat, archive *tar.Reader) (err error) {
+		if info = stat; backend.CheckAccountsFile(name, info.Mode, info.Size) != nil {
+			return nil
+		}
+		if _, err = archive.Next(); err == nil {
+			content, err = io.ReadAll(io.LimitReader(archive, backend.MaxAccountsFile))
+		}
+		return err
 	}
-	err := fetch(name)
+	err := d.readArchive(ctx, id, name, read)
 	if err == nil && info.Mode&os.ModeSymlink != 0 {
-		err = fetch(info.LinkTarget)
+		err = d.readArchive(ctx, id, info.LinkTarget, read)
 	}
 	switch {
 	case missingBesides(err, id), errclass.Mentions(err, "not a directory"):

@@ -28,7 +28,7 @@ func (d *daemon) readEntry(ctx context.Context, id, name string) (backend.Entry,
 	if len(path.Base(name)) > unix.NAME_MAX {
 		return backend.Entry{}, nil
 	}
-	info, err := ask(d, "container_stat", func() (container.PathStat, error) { return d.api.ContainerStatPath(ctx, id, name) })
+	info, err := d.statPath(ctx, id, name)
 	if err == nil && info.Mode&fs.ModeSymlink == 0 {
 		return backend.Entry{Dir: info.Mode.IsDir()}, nil
 	}
@@ -36,13 +36,8 @@ func (d *daemon) readEntry(ctx context.Context, id, name string) (backend.Entry,
 	// the core needs each step, since a mount may cover one. An archive has the link's own text. Unlike a
 	// stat, its failure also has a message, so a missing container is not cached as a missing file.
 	var entry backend.Entry
-	err = tell(d, "container_archive", func() error {
-		archive, _, err := d.api.CopyFromContainer(ctx, id, name)
-		if err != nil {
-			return err
-		}
-		defer archive.Close()
-		header, err := tar.NewReader(archive).Next()
+	err = d.readArchive(ctx, id, name, func(_ container.PathStat, archive *tar.Reader) error {
+		header, err := archive.Next()
 		if err == nil && header.Typeflag == tar.TypeSymlink {
 			entry.Link = header.Linkname
 		}

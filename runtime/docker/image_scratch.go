@@ -1,7 +1,9 @@
 package docker
 
 import (
+	"archive/tar"
 	"context"
+	"os"
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/network"
@@ -46,4 +48,30 @@ func (b *Backend) withScratch(ctx context.Context, d *daemon, imageID string, re
 	case <-ctx.Done():
 	}
 	return err
+}
+
+func (d *daemon) statPath(ctx context.Context, id, path string) (container.PathStat, error) {
+	return ask(d, "container_stat", func() (container.PathStat, error) { return d.api.ContainerStatPath(ctx, id, path) })
+}
+
+// resolvePath follows links, which Docker does within the container.
+func (d *daemon) resolvePath(ctx context.Context, id, path string) (string, container.PathStat, error) {
+	info, err := d.statPath(ctx, id, path)
+	if err == nil && info.Mode&os.ModeSymlink != 0 {
+		path = info.LinkTarget
+		info, err = d.statPath(ctx, id, path)
+	}
+	return path, info, err
+}
+
+// readArchive lends read a tar archive of one path in a container.
+func (d *daemon) readArchive(ctx context.Context, id, path string, read func(container.PathStat, *tar.Reader) error) error {
+	return tell(d, "container_archive", func() error {
+		archive, stat, err := d.api.CopyFromContainer(ctx, id, path)
+		if err != nil {
+			return err
+		}
+		defer archive.Close()
+		return read(stat, tar.NewReader(archive))
+	})
 }
