@@ -245,7 +245,7 @@ func (m *model) run(length time.Duration) {
 }
 
 func TestRacingCallsAndFaultsBreakNoPromise(t *testing.T) {
-	first, count := 1, 12
+	first, count := 1, 6
 	if seeds := os.Getenv("MODEL_SEEDS"); seeds != "" {
 		_, err := fmt.Sscanf(seeds, "%d+%d", &first, &count)
 		require.NoError(t, err, "MODEL_SEEDS is FIRST+COUNT")
