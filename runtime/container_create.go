@@ -3,7 +3,6 @@ package runtime
 import (
 	"context"
 
-	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -108,10 +107,7 @@ func (s *Service) buildContainer(ctx context.Context, attempt *lifecycle.Attempt
 	if err != nil {
 		return err
 	}
-	// The commit saves the ID. Until then the key finds the container.
-	record := proto.CloneOf(c.View().Container)
-	record.Id = id
-	s.containers.Show(c, record)
+	s.containers.Amend(c, func(r *statev1.Container) { r.Id = id }) // After a crash, the undo finds it by its key.
 	return nil
 }
 

@@ -221,3 +221,16 @@ func TestExecSyncReturnsWhileTheDaemonIsFrozenAndKillsLater(t *testing.T) {
 		r.audit()
 	})
 }
+
+func TestARestartThatIsTooQuickToSeeIsFollowed(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		id := r.run(r.runPod("pod"), "app", sleeper)
+		r.daemon.SetFrozen(true)
+		r.daemon.Exit(id, 0)
+		r.daemon.Restart(id)
+		r.daemon.SetFrozen(false)
+		synctest.Wait()
+		assert.EqualValues(t, r.daemon.Containers()[id].State.PID, r.service().containers.ByID(id).View().GetPid())
+		r.auditRecords()
+	})
+}

@@ -248,6 +248,8 @@ func (r *rig) cutShort(scenario scenario, at step, mishap mishap) {
 	r.intercept(nil)
 	if r.server.Load().crashed.Load() {
 		r.start()
+	} else if !strings.HasPrefix(at.call, "Save") {
+		r.auditRecords()
 	}
 	// The server puts things right by itself: kubelet may never call again.
 	r.settle()

@@ -48,7 +48,7 @@ func (s *Service) attach(ctx context.Context, p *pod) error {
 	if err != nil {
 		return err
 	}
-	s.pods.Record(p, func(r *statev1.Pod) { r.Ips = slices.Clone(ips) })
+	s.pods.Amend(p, func(r *statev1.Pod) { r.Ips = slices.Clone(ips) })
 	return nil
 }
 

@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -47,6 +48,7 @@ func TestABrokenPodKeepsItsAddressUntilItsLastContainerEnds(t *testing.T) {
 				assert.Equal(t, running, r.status(id).GetState(), "ending it is kubelet's decision")
 				_, err := r.tryCreate(t.Context(), podID, "new", sleeper)
 				require.ErrorIs(t, err, errclass.WrongState)
+				r.auditRecords()
 
 				r.daemon.Exit(id, 0)
 				synctest.Wait()
@@ -106,5 +108,27 @@ func TestAUsedPodIsNotHandedToARepeatAfterARestart(t *testing.T) {
 		assert.Equal(t, unused, r.runPod("unused"), "the answer may have been lost")
 		_, err := r.tryRunPod(t.Context(), "used")
 		assert.ErrorIs(t, err, errclass.Exists)
+	})
+}
+
+func TestAPauseContainerThatFailsToStartForAContainerIsRemoved(t *testing.T) {
+	on(t, fake.Containerd, func(t *testing.T, r *rig) {
+		podID := r.runPod("pod")
+		r.failing(errors.New("no more processes"), "StartTask")
+		_, err := r.tryCreate(t.Context(), podID, "app", sleeper, joinPodPID)
+		require.ErrorContains(t, err, "start the pause container: no more processes")
+		assert.Empty(t, r.daemon.Containers())
+		assert.Equal(t, ready, r.podStatus(podID).GetState())
+	})
+}
+
+func TestARemovalFreesTheName(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		podID := r.runPod("pod")
+		id := r.create(podID, "app", sleeper)
+		require.NoError(t, r.tryRemove(t.Context(), id))
+		assert.NotEqual(t, id, r.create(podID, "app", sleeper))
+		require.NoError(t, r.tryRemovePod(t.Context(), podID))
+		assert.NotEqual(t, podID, r.runPod("pod"))
 	})
 }

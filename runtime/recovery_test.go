@@ -141,6 +141,7 @@ func TestAPodWhoseUndoFailsIsListedUntilItIsUndone(t *testing.T) {
 		})
 		_, err := r.tryRunPod(t.Context(), "pod")
 		require.ErrorContains(t, err, "the second plugin failed")
+		r.auditRecords()
 		r.restart()
 		require.Len(t, r.pods(), 1, "it still holds an address")
 		assert.Equal(t, notReady, r.pods()[0].GetState())

@@ -61,17 +61,30 @@ func (s *server) assertContainerSaved(what string, ref backend.Ref, names func(*
 	assert.True(s.rig.t, found && names(record) || s.crashed.Load(), "%s is not on disk before its side effect", what)
 }
 
+// auditRecords checks that a crash now would lose nothing that the server shows.
+func (r *rig) auditRecords() {
+	r.t.Helper()
+	s := r.server.Load()
+	for _, p := range s.pods.WithPrefix("") {
+		saved, _ := savedRecord(s.store.Pods.Dir(p.Key()), &statev1.Pod{})
+		assert.True(r.t, proto.Equal(saved, p.View().Pod), "the pod on disk is\n%v\nand in memory\n%v", saved, p.View().Pod)
+	}
+	for _, c := range s.containers.WithPrefix("") {
+		saved, _ := savedRecord(s.store.Containers.Dir(c.Key()), &statev1.Container{})
+		assert.True(r.t, proto.Equal(saved, c.View().Container), "the container on disk is\n%v\nand in memory\n%v", saved, c.View().Container)
+	}
+}
+
 // audit checks a node that has settled: what the server lists is true, is on disk, and is all that there is.
 func (r *rig) audit() {
 	r.t.Helper()
+	r.auditRecords()
 	s, inDaemon := r.server.Load(), r.daemon.Containers()
 	var mounts, runDirs, podKeys, containerKeys []string
 	leases := map[string]string{}
 	require.Len(r.t, s.pods.All(), len(r.pods()), "a pod is hidden")
 	for _, p := range s.pods.All() {
 		v := p.View()
-		saved, _ := savedRecord(s.store.Pods.Dir(p.Key()), &statev1.Pod{})
-		assert.True(r.t, proto.Equal(saved, v.Pod), "the pod on disk is\n%v\nand in memory\n%v", saved, v.Pod)
 		podKeys = append(podKeys, p.Key())
 		require.Contains(r.t, []statev1.Pod_Phase{statev1.Pod_READY, statev1.Pod_BROKEN, statev1.Pod_STOPPED}, v.GetPhase())
 		if v.GetPhase() == statev1.Pod_STOPPED {
@@ -97,8 +110,6 @@ func (r *rig) audit() {
 	require.Len(r.t, s.containers.All(), len(r.containers()), "a container is hidden")
 	for _, c := range s.containers.All() {
 		v := c.View()
-		saved, _ := savedRecord(s.store.Containers.Dir(c.Key()), &statev1.Container{})
-		assert.True(r.t, proto.Equal(saved, v.Container), "the container on disk is\n%v\nand in memory\n%v", saved, v.Container)
 		containerKeys = append(containerKeys, c.Key())
 		r.auditContainer(v, inDaemon)
 		delete(inDaemon, v.GetId())

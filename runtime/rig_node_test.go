@@ -108,6 +108,7 @@ func (n *fakeNode) system(s *server, store *state.Store) system {
 			if !n.daemon.Alive(pid) {
 				return os.ErrProcessDone
 			}
+			s.assertSaved("the pause container's ID", func(record *statev1.Pod) bool { return record.GetPausePid() == int64(pid) })
 			return s.mount("PinNamespaces", pathsOf(paths)...)
 		},
 		pinned: func(paths backend.Namespaces) (all bool) {

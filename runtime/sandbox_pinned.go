@@ -56,7 +56,8 @@ func (s pinnedSandboxer) connectBesidePause(ctx context.Context, attempt *lifecy
 	if err := cmp.Or(connectErr, pauseErr); err != nil {
 		return err
 	}
-	return s.pods.Intend(p, pause.record)
+	s.pods.Amend(p, pause.record)
+	return nil
 }
 
 func (pinnedSandboxer) shmMounts(v *podView) []*runtimeapi.Mount {

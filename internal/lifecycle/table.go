@@ -115,7 +115,13 @@ func (t *Table[R, V, O]) Record(o O, change func(R)) {
 	t.Show(o, record)
 }
 
-// Show replaces the record in memory alone, for a change that the next save may take along.
+// Amend changes the record in memory alone. It is for a hidden object, whose commit saves the change, and
+// for a change that the undo does not need.
+func (t *Table[R, V, O]) Amend(o O, change func(R)) {
+	t.Show(o, changed(o.object().View().Record(), change))
+}
+
+// Show is Amend with a whole new record.
 func (t *Table[R, V, O]) Show(o O, record R) { t.publish(o, t.kind.ViewOf(record)) }
 
 func changed[R Record](record R, change func(R)) R {
