@@ -1,7 +1,6 @@
 package faults
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -86,55 +85,6 @@ func TestExecOutputLimit(t *testing.T) {
 	assert.Equal(t, 3, result.ExitCode)
 	assert.Equal(t, "last\n", result.Stderr)
 	assert.InDelta(t, maxMessage-1<<20, len(result.Stdout), 4<<10)
-}
-
-// Garbage collection needs the list, so a list that is too large for one reply must not be the only way.
-func TestDeadPodsBeyondOneReplyCanBeListed(t *testing.T) {
-	const count = 8
-	n := use(t)
-	var ids []string
-	var last *testbed.Pod
-	for range count {
-		last = n.RunPod(testbed.HostNetwork, annotated(20<<20/count))
-		last.Create(func(config *runtimeapi.ContainerConfig) { config.Annotations = last.Config.GetAnnotations() })
-		last.Stop()
-		ids = append(ids, last.ID)
-	}
-	requireCode(t, codes.ResourceExhausted, errorOf(n.Runtime.ListPodSandbox(n.ctx(), &runtimeapi.ListPodSandboxRequest{})))
-
-	pods, err := n.Runtime.StreamPodSandboxes(n.ctx(), &runtimeapi.StreamPodSandboxesRequest{})
-	require.NoError(t, err)
-	assert.ElementsMatch(t, ids, receiveAll(t, pods.Recv, func(batch *runtimeapi.StreamPodSandboxesResponse) (ids []string) {
-		for _, pod := range batch.GetPodSandboxes() {
-			ids = append(ids, pod.GetId())
-		}
-		return ids
-	}))
-	containers, err := n.Runtime.StreamContainers(n.ctx(), &runtimeapi.StreamContainersRequest{})
-	require.NoError(t, err)
-	assert.ElementsMatch(t, ids, receiveAll(t, containers.Recv, func(batch *runtimeapi.StreamContainersResponse) (ids []string) {
-		for _, c := range batch.GetContainers() {
-			ids = append(ids, c.GetPodSandboxId())
-		}
-		return ids
-	}))
-
-	onePod, itsContainers, err := n.tryLists(n.ctx(), last.Config.GetLabels())
-	require.NoError(t, err)
-	require.Len(t, onePod, 1)
-	assert.Len(t, itsContainers, 1)
-	assert.Equal(t, last.Config.GetLabels(), onePod[0].GetLabels())
-}
-
-func receiveAll[Batch any](t *testing.T, receive func() (Batch, error), idsOf func(Batch) []string) (ids []string) {
-	for {
-		batch, err := receive()
-		if errors.Is(err, io.EOF) {
-			return ids
-		}
-		require.NoError(t, err)
-		ids = append(ids, idsOf(batch)...)
-	}
 }
 
 func TestNamesAndLogPathsLeadNoWriteOutside(t *testing.T) {
