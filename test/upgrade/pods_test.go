@@ -32,6 +32,10 @@ func TestPodsGoOn(t *testing.T) {
 			audit := inventory.Audit(t, n)
 			w := startWorkload(t, n)
 			before, quitter := w.describe(), pidOf(t, n, w.exitsBetween)
+			journal := filepath.Join(n.Server.Root, "docker-creates")
+			if testbed.IsDocker() {
+				require.DirExists(t, journal)
+			}
 
 			end(n.Server)
 			w.cues.signal("between")
@@ -47,6 +51,7 @@ func TestPodsGoOn(t *testing.T) {
 			n.Server.Replace(current)
 
 			assert.Equal(t, before, w.describe())
+			assert.NoDirExists(t, journal, "only the release had a use for it")
 			w.checkLogsGoOn()
 			w.checkNamesAreTaken()
 			w.checkStreams()
