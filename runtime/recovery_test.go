@@ -174,3 +174,16 @@ func TestStateOfAnotherBackendIsRefused(t *testing.T) {
 		assert.ErrorContains(t, err, "holds pods that run on docker")
 	})
 }
+
+func TestARemovalThatFailedIsFinishedByTheNextServer(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		podID, _ := busyPod(r)
+		require.NoError(t, r.tryStopPod(t.Context(), podID))
+		r.failing(errors.New("device or resource busy"), "Remove")
+		require.Error(t, r.tryRemovePod(t.Context(), podID))
+		r.crash()
+		r.intercept(nil)
+		r.restart()
+		assert.Empty(t, r.pods())
+	})
+}

@@ -63,6 +63,7 @@ func NewObject[R Record, V View[R]](view V) *Object[R, V] {
 	return o
 }
 
+//nolint:unused // It satisfies Member, which the linter cannot see through the type parameters.
 func (o *Object[R, V]) object() *Object[R, V] { return o }
 
 // Key returns the record's key.
