@@ -30,6 +30,7 @@ import (
 // Options wires a Service.
 type Options struct {
 	Backend backend.Backend
+	// Link is the state of the connection to the daemon, which the image service shares.
 	Link    *connection.State
 	Store   *state.Store
 	Images  *image.Service

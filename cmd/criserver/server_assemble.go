@@ -111,7 +111,7 @@ func (s *server) assemble(ctx context.Context) error {
 		return err
 	}
 	s.closers = append(s.closers, daemon.Close)
-	daemonLink := connection.New(daemon.Traits())
+	daemonState := connection.New(daemon.Traits())
 
 	logs, err := crilog.NewManager(crilog.Counters{Written: s.metrics.LogWritten, Lost: s.metrics.LogLost})
 	if err != nil {
@@ -121,7 +121,7 @@ func (s *server) assemble(ctx context.Context) error {
 
 	s.images, err = image.New(image.Options{
 		Store:           daemon,
-		Link:            daemonLink,
+		Link:            daemonState,
 		PauseImage:      settings.PauseImage,
 		CredentialsFile: settings.CredentialsFile,
 		StallTimeout:    settings.PullProgressDeadline,
@@ -133,7 +133,7 @@ func (s *server) assemble(ctx context.Context) error {
 	}
 	s.runtime, err = runtime.New(runtime.Options{
 		Backend:                daemon,
-		Link:                   daemonLink,
+		Link:                   daemonState,
 		Store:                  s.store,
 		Images:                 s.images,
 		CNI:                    s.cni,
