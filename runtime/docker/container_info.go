@@ -24,7 +24,7 @@ type containerInfo struct {
 	// ShimGroup is empty where each container has a shim of its own.
 	ShimGroup string `json:"shimGroup,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.
-	CgroupFiles cgroup.Settings `json:"cgroupSettings,omitempty"`
+	CgroupFiles cgroup.Settings `json:"cgroupFiles,omitempty"`
 }
 
 func (d *daemon) newInfo(request *container.CreateRequest) containerInfo {
