@@ -13,8 +13,8 @@ import (
 )
 
 // unsettled reports whether a container's record may differ from the daemon, which listed these phases.
-// On a fresh connection every running container counts, since a list may lag.
-func (c *container) unsettled(phases map[string]backend.Phase, fresh bool) bool {
+// Just after connecting every running container counts, since a list may lag.
+func (c *container) unsettled(phases map[string]backend.Phase, justConnected bool) bool {
 	v := c.View()
 	if c.Unfinished() || v.GetPendingResources() != nil || v.GetLogUnfinished() {
 		return true
@@ -26,7 +26,7 @@ func (c *container) unsettled(phases map[string]backend.Phase, fresh bool) bool 
 	case statev1.Container_CREATED:
 		return !present || phase != backend.Created
 	case statev1.Container_RUNNING:
-		return phase != backend.Running || c.log.Load() == nil || fresh
+		return phase != backend.Running || c.log.Load() == nil || justConnected
 	case statev1.Container_EXITED:
 		return phase == backend.Running || phase == backend.Exited && !c.released.Load()
 	}
@@ -41,7 +41,7 @@ func (s *Service) settleContainer(ctx context.Context, c *container) error {
 		return s.settleExited(ctx, c)
 	}
 	if v.live() {
-		s.resumeOOMWatch(ctx, c) // This comes first, because an inspect may remove an ended container's cgroup.
+		s.refreshOOMWatch(ctx, c) // This comes first, because an inspect may remove an ended container's cgroup.
 	}
 	state, err := s.backend.Inspect(ctx, s.ref(c))
 	switch {
@@ -66,7 +66,7 @@ func (s *Service) settleContainer(ctx context.Context, c *container) error {
 
 // undoStart takes back a start that was cut short before the command ran, so that it can be tried again.
 func (s *Service) undoStart(ctx context.Context, c *container) error {
-	c.endOOMWatch(false)
+	c.closeOOMWatch()
 	if err := s.backend.Release(ctx, s.ref(c)); err != nil {
 		return err
 	}
@@ -78,7 +78,7 @@ func (s *Service) undoStart(ctx context.Context, c *container) error {
 func (s *Service) applyState(ctx context.Context, c *container, state backend.State) {
 	s.resumeLog(c)
 	if state.Phase == backend.Running {
-		s.resumeOOMWatch(ctx, c)
+		s.refreshOOMWatch(ctx, c)
 	}
 	if !state.Sandboxed {
 		c.hostPID.Store(int64(state.PID))
@@ -117,7 +117,7 @@ func (s *Service) recordStart(ctx context.Context, c *container, state backend.S
 	s.options.Stats.Track(v.GetId(), state.PID, state.LayerDir)
 	s.announceStarted(ctx, c)
 	if c.pod.View().GetPhase() == statev1.Pod_STOPPED {
-		go s.checkPod(c.pod) // A start that a dead predecessor sent has landed late, and the check kills it.
+		go s.checkPod(c.pod) // A start that the server sent before it crashed has landed late, and the check kills it.
 	}
 }
 

@@ -13,7 +13,8 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// CreateContainer creates a container in a ready pod. The pod's own record stands in for sandbox_config, but for privileged.
+// CreateContainer creates a container in a ready pod. Of the request's sandbox_config it reads only
+// privileged, and takes the rest from the pod's own record.
 func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*runtimeapi.CreateContainerResponse, error) {
 	p, err := s.admitContainer(request)
 	if err != nil {
@@ -23,7 +24,7 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 	config := request.GetConfig()
 	name, digest := containerName(p.View().GetId(), config.GetMetadata()), containerDigest(config)
 	id, err := s.containers.Create(ctx, name, digest, func(ctx context.Context, attempt *lifecycle.Attempt) (*container, error) {
-		return s.createContainer(ctx, attempt, p, config, digest)
+		return s.buildContainer(ctx, attempt, p, config, digest)
 	})
 	if err != nil {
 		return nil, err
@@ -46,8 +47,8 @@ func (s *Service) admitContainer(request *runtimeapi.CreateContainerRequest) (*p
 	return p, validate.ContainerInPod(request, p.View().GetConfig())
 }
 
-// createContainer runs with the name reserved. Its undo is teardownContainer.
-func (s *Service) createContainer(ctx context.Context, attempt *lifecycle.Attempt, p *pod, config *runtimeapi.ContainerConfig, digest string) (*container, error) {
+// buildContainer runs with the name reserved. Then comes commitContainer, or teardownContainer as the undo.
+func (s *Service) buildContainer(ctx context.Context, attempt *lifecycle.Attempt, p *pod, config *runtimeapi.ContainerConfig, digest string) (*container, error) {
 	// This holds no lock, because a mount's source may hang, and the pod must still be stoppable.
 	readOnly := config.GetLinux().GetSecurityContext().GetReadonlyRootfs()
 	resolved, err := s.resolver.Container(ctx, s.podForSpec(p.View(), readOnly), config, attempt.Stage)
@@ -57,13 +58,7 @@ func (s *Service) createContainer(ctx context.Context, attempt *lifecycle.Attemp
 	c := newContainer(p, containerRecord(p.View(), resolved, digest))
 
 	attempt.Stage("waiting for " + s.traits.Name)
-	if err := s.buildContainer(ctx, attempt, c, &resolved.Container); err != nil {
-		return nil, err
-	}
-	if err := attempt.AwaitCaller(); err != nil {
-		return nil, err
-	}
-	return c, s.commitContainer(ctx, c)
+	return c, s.createInDaemon(ctx, attempt, c, &resolved.Container)
 }
 
 // containerRecord keeps what the status reports. The command and environment, which may hold secrets, stay out.
@@ -81,8 +76,8 @@ func containerRecord(v *podView, resolved *spec.Container, digest string) *state
 	return record
 }
 
-// buildContainer saves the intent, and creates the container in the daemon. It stays hidden.
-func (s *Service) buildContainer(ctx context.Context, attempt *lifecycle.Attempt, c *container, request *backend.Container) error {
+// createInDaemon saves the intent, and creates the container. It stays hidden.
+func (s *Service) createInDaemon(ctx context.Context, attempt *lifecycle.Attempt, c *container, request *backend.Container) error {
 	unlock, err := c.lockInReadyPod(ctx)
 	if err != nil {
 		return err

@@ -48,7 +48,7 @@ func startFailure(message string) exit {
 
 // recordExit reports an exit once, after the log is drained: `kubectl logs -f` stops when it sees it.
 func (s *Service) recordExit(ctx context.Context, c *container, e exit) {
-	c.endOOMWatch(false)
+	c.closeOOMWatch()
 	drained := c.drainLog(ctx)
 	s.containers.Record(c, func(r *statev1.Container) {
 		r.Phase, r.Pid, r.PendingResources, r.LogUnfinished = statev1.Container_EXITED, 0, nil, !drained
@@ -62,20 +62,4 @@ func (s *Service) recordExit(ctx context.Context, c *container, e exit) {
 	if c.pod.View().GetPhase() == statev1.Pod_BROKEN {
 		go s.checkPod(c.pod) // This may have been the last user of the pod's address.
 	}
-}
-
-// resumeOOMWatch makes sure that the container is watched, as after our restart. The caller holds its lock.
-func (s *Service) resumeOOMWatch(ctx context.Context, c *container) {
-	if c.oom != nil {
-		c.oom.Arm()
-	} else if group, err := s.backend.Cgroup(ctx, s.ref(c)); err == nil { // Otherwise the next check tries again.
-		c.oom = s.system.watchOOM(group, c.View().GetOomKillsBefore())
-	}
-}
-
-// endOOMWatch reports whether the kernel shows an OOM kill. The caller holds the container's lock.
-func (c *container) endOOMWatch(unexplainedKill bool) bool {
-	watch := c.oom
-	c.oom = nil
-	return watch != nil && watch.End(unexplainedKill)
 }

@@ -54,7 +54,7 @@ func (s *Service) ensurePause(ctx context.Context, p *pod) error {
 	if err := s.pods.Intend(p, func(r *statev1.Pod) { r.HasPause = true }); err != nil {
 		return err
 	}
-	if err := s.startPause(ctx, p); err != nil {
+	if err := s.addPause(ctx, p); err != nil {
 		return errors.Join(err, s.removePause(ctx, p))
 	}
 	return nil

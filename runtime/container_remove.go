@@ -32,7 +32,7 @@ func (s *Service) teardownContainer(ctx context.Context, c *container) error {
 		s.containers.Record(c, func(r *statev1.Container) { r.Removing = true })
 	}
 	c.closeLog()
-	c.endOOMWatch(false)
+	c.closeOOMWatch()
 	s.options.Stats.Forget(v.GetId())
 	if err := s.backend.Remove(ctx, s.ref(c)); err != nil {
 		return fmt.Errorf("remove container %s: %w", v.GetId(), err)

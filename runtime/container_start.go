@@ -45,7 +45,7 @@ func (s *Service) start(ctx context.Context, c *container) error {
 	if err := s.openLog(c); err != nil {
 		return err
 	}
-	if err := s.intendStart(ctx, c); err != nil {
+	if err := s.intendStart(c); err != nil {
 		return err
 	}
 	started, err := s.startTask(ctx, c)
@@ -72,28 +72,22 @@ func (s *Service) admitStart(ctx context.Context, c *container) error {
 	return nil
 }
 
-// intendStart saves STARTING, and begins the OOM watch before there is a process to kill.
-func (s *Service) intendStart(ctx context.Context, c *container) error {
-	group, err := s.backend.Cgroup(ctx, s.ref(c))
-	if errclass.NotFound.Ignore(err) != nil { // The start itself reports a container that is gone.
-		return err
-	}
-	killsBefore := s.system.prepareOOMWatch(group)
+func (s *Service) intendStart(c *container) error {
 	c.interrupted.Store(false)
 	c.killedAt.Store(nil)
-	if err := s.containers.Intend(c, func(r *statev1.Container) { r.Phase, r.OomKillsBefore = statev1.Container_STARTING, killsBefore }); err != nil {
-		return err
-	}
-	c.oom = s.system.watchOOM(group, killsBefore)
-	return nil
+	return s.containers.Intend(c, func(r *statev1.Container) { r.Phase, r.OomKillsBefore = statev1.Container_STARTING, new(uint64) })
 }
 
 func (s *Service) startTask(ctx context.Context, c *container) (backend.State, error) {
-	began, oom := time.Now(), c.oom
+	began := time.Now()
+	oom, err := s.beginOOMWatch(ctx, c)
+	if err != nil {
+		return backend.State{}, err
+	}
 	if err := s.plugins.Starting(ctx, c.pod.View().Pod, c.View().Container); err != nil {
 		return backend.State{}, err
 	}
-	started, err := s.backend.StartTask(ctx, s.ref(c), func(int) { oom.Arm() })
+	started, err := s.backend.StartTask(ctx, s.ref(c), func(int) { oom.Refresh() })
 	started.StartedAt = cmp.Or(started.StartedAt, began)
 	return started, err
 }

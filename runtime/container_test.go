@@ -1,6 +1,8 @@
 package runtime
 
 import (
+	"context"
+	"errors"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -52,7 +54,9 @@ func TestTheReasonOfAnExit(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onBoth(t, func(t *testing.T, r *rig) {
 				id := r.run(r.runPod("pod"), "app", stubborn)
-				r.node.with(func() { r.node.oomKills[id] = test.oomKill })
+				if test.oomKill {
+					r.node.killForMemory(id)
+				}
 				if test.stop {
 					require.NoError(t, r.tryStop(t.Context(), id, 0))
 				}
@@ -232,5 +236,67 @@ func TestARestartThatIsTooQuickToSeeIsFollowed(t *testing.T) {
 		synctest.Wait()
 		assert.EqualValues(t, r.daemon.Containers()[id].State.PID, r.service().containers.ByID(id).View().GetPid())
 		r.auditRecords()
+	})
+}
+
+func TestAProcessOnTheHostIsSignalledWithoutTheDaemon(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		id := r.run(r.runPod("pod"), "app", sleeper)
+		r.restart()
+		r.failing(errors.New("the daemon was asked"), "Signal")
+		require.NoError(t, r.tryStop(t.Context(), id, 10))
+		r.assertExit(id, 7, "Error")
+	})
+}
+
+func TestAStopWaitsForAStartAtEachOfItsRequests(t *testing.T) {
+	for _, request := range []string{"Cgroup", "StartTask"} {
+		onBoth(t, func(t *testing.T, r *rig) {
+			id := r.create(r.runPod("pod"), "app", sleeper)
+			r.delaying(time.Second, request)
+			go func() { assert.NoError(t, r.tryStart(t.Context(), id)) }()
+			synctest.Wait()
+			require.NoError(t, r.tryStop(t.Context(), id, 10))
+			r.assertExit(id, 7, "Error")
+		})
+	}
+}
+
+func TestACancelledExecReturnsSoonAndWritesNoMore(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		id := r.run(r.runPod("pod"), "app", sleeper)
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Second, func() {
+			r.daemon.SetFrozen(true)
+			cancel()
+		})
+		var stdout strings.Builder
+		began := time.Now()
+		_, err := r.service().Streaming().Exec(ctx, id, []string{"sh", "-c", "sleep 3; echo late"}, backend.Streams{Stdout: &stdout})
+		require.ErrorIs(t, err, context.Canceled)
+		assert.Equal(t, 1500*time.Millisecond, time.Since(began))
+		time.Sleep(2 * time.Second)
+		r.daemon.SetFrozen(false)
+		synctest.Wait()
+		assert.Empty(t, stdout.String())
+	})
+}
+
+func TestAPanicFailsOnlyItsCallAndIsUndone(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		podID := r.runPod("pod")
+		id := r.run(podID, "app", sleeper)
+		r.intercept(func(_ context.Context, call string, do func() error) error {
+			if err := do(); call != "Create" && call != "Exec" {
+				return err
+			}
+			panic("a bug")
+		})
+		_, err := r.tryCreate(t.Context(), podID, "second", sleeper)
+		require.ErrorContains(t, err, "criserver has a bug")
+		_, err = r.tryExec(t.Context(), id, stubborn, 0)
+		require.ErrorContains(t, err, "criserver has a bug")
+		r.settle()
+		r.audit()
 	})
 }

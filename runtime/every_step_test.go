@@ -57,13 +57,16 @@ func createScenario(name string, options ...containerOption) scenario {
 func startScenario(name, script string, wanted runtimeapi.ContainerState) scenario {
 	return scenario{name, func(r *rig) (func(context.Context) error, func()) {
 		id := r.create(r.runPod("pod"), "app", script)
+		var refused bool
 		return func(ctx context.Context) error {
 				if r.status(id).GetState() != created {
 					return nil // kubelet starts only what it sees as created.
 				}
-				return r.tryStart(ctx, id)
+				err := r.tryStart(ctx, id)
+				refused = errors.Is(err, errInjected)
+				return err
 			}, func() {
-				if status := r.status(id); status.GetReason() != "StartError" {
+				if status := r.status(id); !refused || status.GetReason() != "StartError" {
 					assert.Equal(r.t, wanted, status.GetState())
 					assert.NotZero(r.t, status.GetStartedAt())
 				}
@@ -166,6 +169,8 @@ func (r *rig) onSteps(hook func(this step, do func() error) error) {
 	})
 }
 
+var errInjected = errors.New("injected failure")
+
 // A mishap is one way to cut a call short at a step.
 type mishap struct {
 	name    string
@@ -185,7 +190,7 @@ var mishaps = []mishap{
 		time.AfterFunc(time.Second, func() { _ = do() }) // The next server has had its first look by then.
 		return errCrashed
 	}},
-	{"failure of", func(string) bool { return true }, func(*rig, func() error) error { return errors.New("injected failure") }},
+	{"failure of", func(string) bool { return true }, func(*rig, func() error) error { return errInjected }},
 	{"lost answer to", func(call string) bool { return slices.Contains(daemonRequests, call) || strings.HasPrefix(call, "CNI") }, func(_ *rig, do func() error) error {
 		_ = do()
 		return errclass.Unavailable.Errorf("the connection broke")

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"regexp"
+	"sync/atomic"
 	"time"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -63,6 +65,9 @@ func (s *Service) execInTime(ctx context.Context, c *container, command []string
 		code int
 		err  error
 	}
+	var returned atomic.Bool
+	defer returned.Store(true)
+	streams.Stdout, streams.Stderr = until(&returned, streams.Stdout), until(&returned, streams.Stderr)
 	done := make(chan result, 1)
 	go func() {
 		code, err := s.execMarked(ctx, c, command, streams)
@@ -83,4 +88,24 @@ func (s *Service) execInTime(ctx context.Context, c *container, command []string
 	case <-time.After(patience):
 		return 0, ctx.Err()
 	}
+}
+
+// A cutOffWriter keeps a backend that is still killing a command from writing to the streams of a call that has returned.
+type cutOffWriter struct {
+	cutOff *atomic.Bool
+	to     io.Writer
+}
+
+func until(cutOff *atomic.Bool, to io.Writer) io.Writer {
+	if to == nil {
+		return nil
+	}
+	return cutOffWriter{cutOff, to}
+}
+
+func (w cutOffWriter) Write(data []byte) (int, error) {
+	if w.cutOff.Load() {
+		return 0, io.ErrClosedPipe
+	}
+	return w.to.Write(data)
 }

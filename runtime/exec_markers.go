@@ -17,13 +17,14 @@ import (
 const execMarker = "exec."
 
 // execMarked leaves a marker on disk for as long as the command may be running.
-func (s *Service) execMarked(ctx context.Context, c *container, command []string, streams backend.Streams) (int, error) {
+func (s *Service) execMarked(ctx context.Context, c *container, command []string, streams backend.Streams) (code int, err error) {
+	defer errclass.Recover(&err)
 	var marker string
-	code, err := s.backend.Exec(ctx, s.ref(c), command, streams, func(execID string) { marker = s.markExec(c, execID) })
+	defer func() { s.execsInUse.Delete(marker) }()
+	code, err = s.backend.Exec(ctx, s.ref(c), command, streams, func(execID string) { marker = s.markExec(c, execID) })
 	if _, refused := errors.AsType[backend.ExecRefused](err); err == nil || refused {
 		_ = os.Remove(marker) // Otherwise the command may still run, and a reconcile makes sure that it has ended.
 	}
-	s.execsInUse.Delete(marker)
 	return code, err
 }
 

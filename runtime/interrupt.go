@@ -20,8 +20,8 @@ const (
 	abortRounds = 20
 )
 
-// changes holds the creates and starts that are under way in one pod.
-type changes struct {
+// interruptibles holds the creates and starts that are under way in one pod.
+type interruptibles struct {
 	mu      sync.Mutex
 	cancels map[*container]context.CancelFunc
 }
@@ -29,7 +29,7 @@ type changes struct {
 // interruptible returns a context that a stop can end. The caller holds the container's lock until it calls done.
 func (c *container) interruptible(ctx context.Context) (_ context.Context, done func()) {
 	ctx, cancel := context.WithCancel(ctx)
-	all := &c.pod.changes
+	all := &c.pod.underWay
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if all.cancels == nil {
@@ -44,7 +44,7 @@ func (c *container) interruptible(ctx context.Context) (_ context.Context, done 
 	}
 }
 
-func (all *changes) cancel(chosen func(*container) bool) {
+func (all *interruptibles) cancel(chosen func(*container) bool) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	for c, cancel := range all.cancels {
@@ -58,7 +58,7 @@ func (all *changes) cancel(chosen func(*container) bool) {
 func (s *Service) interruptContainer(ctx context.Context, c *container, grace time.Duration) (done func()) {
 	return keepAborting(ctx, grace, func(ctx context.Context, giveUp bool) {
 		s.abortStart(ctx, c)
-		c.pod.changes.cancel(func(other *container) bool { return giveUp && other == c })
+		c.pod.underWay.cancel(func(other *container) bool { return giveUp && other == c })
 	})
 }
 
@@ -71,7 +71,7 @@ func (s *Service) interruptPod(ctx context.Context, p *pod) (done func()) {
 		if v := p.View(); v.GetHasPause() && v.GetPausePid() == 0 {
 			s.backend.AbortStart(ctx, s.pauseRef(v))
 		}
-		p.changes.cancel(func(*container) bool { return giveUp })
+		p.underWay.cancel(func(*container) bool { return giveUp })
 	})
 }
 
@@ -86,7 +86,7 @@ func (s *Service) interruptExecs(ctx context.Context, c *container) (done func()
 	})
 }
 
-// abortStart includes a container that we take for created, since a dead predecessor's start can land late.
+// abortStart includes a container that we take for created, since a crashed server's start can land late.
 func (s *Service) abortStart(ctx context.Context, c *container) {
 	if phase := c.View().GetPhase(); phase == statev1.Container_STARTING || phase == statev1.Container_CREATED {
 		c.interrupted.Store(true)

@@ -61,7 +61,7 @@ func (s *Service) createWithPlugins(ctx context.Context, c *container, request *
 // adjust lets plugins edit a new container's spec, and records what they made of it.
 func (s *Service) adjust(ctx context.Context, c *container, spec *specs.Spec) error {
 	others, err := s.plugins.Creating(ctx, c.pod.View().Pod, c.View().Container, spec, func(adjusted *statev1.Container) {
-		s.containers.Show(c, adjusted)
+		s.containers.Amend(c, func(r *statev1.Container) { r.Resources, r.NriView = adjusted.GetResources(), adjusted.GetNriView() })
 		c.knownToPlugins.Store(true)
 	})
 	if err != nil {

@@ -25,7 +25,9 @@ type pod struct {
 	endingExecs atomic.Bool
 	// knownToPlugins marks a hidden pod that NRI plugins have been told of.
 	knownToPlugins atomic.Bool
-	changes        changes
+	// fault says what the pod has lost, once a check has found that out.
+	fault    atomic.Pointer[string]
+	underWay interruptibles
 
 	mu      sync.RWMutex
 	members []*container

@@ -10,31 +10,35 @@ import (
 )
 
 // podUnsettled reports whether a pod's record may differ from the node, whose daemon listed these phases.
-func (s *Service) podUnsettled(p *pod, phases map[string]backend.Phase, fresh bool) bool {
+func (s *Service) podUnsettled(p *pod, phases map[string]backend.Phase, justConnected bool) bool {
 	switch v := p.View(); v.GetPhase() {
 	case statev1.Pod_CREATING, statev1.Pod_STOPPED:
 		return p.Unfinished()
 	case statev1.Pod_READY:
-		pauseInDoubt := v.GetPausePid() != 0 && (fresh || phases[v.GetPauseId()] != backend.Running)
+		pauseInDoubt := v.GetPausePid() != 0 && (justConnected || phases[v.GetPauseId()] != backend.Running)
 		return pauseInDoubt || p.Unfinished() || !s.system.pinned(v.paths())
 	}
 	return true
 }
 
-// checkPod looks before it locks. A wait for the pod's lock would hold up the starts of a healthy pod's containers.
+// checkPod asks the daemon about a ready pod before it takes the pod's lock, and takes that only if something
+// is wrong. Holding the lock would hold up the starts of a healthy pod's containers, and any stop.
 func (s *Service) checkPod(p *pod) {
-	if p.View().GetPhase() != statev1.Pod_READY || p.Unfinished() {
-		s.pods.Check(p)
-		return
+	if p.View().GetPhase() == statev1.Pod_READY {
+		s.runner.Background(func(ctx context.Context) { s.lookForFault(ctx, p) })
 	}
-	s.runner.Background(func(ctx context.Context) {
-		switch fault, err := s.faultOf(ctx, p.View()); {
-		case fault != "":
-			s.pods.Check(p)
-		case errclass.Unavailable.Ignore(err) != nil && ctx.Err() == nil:
-			p.Log().WithError(err).Warn("Will check the pod sandbox again")
-		}
-	})
+	if p.View().GetPhase() != statev1.Pod_READY || p.fault.Load() != nil || p.Unfinished() {
+		s.pods.Check(p)
+	}
+}
+
+func (s *Service) lookForFault(ctx context.Context, p *pod) {
+	switch fault, err := s.faultOf(ctx, p.View()); {
+	case fault != "":
+		p.fault.Store(&fault)
+	case errclass.Unavailable.Ignore(err) != nil && ctx.Err() == nil:
+		p.Log().WithError(err).Warn("Will check the pod sandbox again")
+	}
 }
 
 // faultOf says what a ready pod has lost. Nothing that it looks for can come back.
@@ -55,15 +59,15 @@ func (s *Service) faultOf(ctx context.Context, v *podView) (string, error) {
 	return "", nil
 }
 
-// settlePod notices a pod that has broken, and finishes a stop that was cut short. The caller holds its lock.
+// settlePod records that a pod has broken, and finishes a stop that was cut short. The caller holds its lock.
 func (s *Service) settlePod(ctx context.Context, p *pod) error {
 	if p.View().GetPhase() == statev1.Pod_READY {
-		fault, err := s.faultOf(ctx, p.View())
-		if fault == "" {
-			return err
+		fault := p.fault.Load()
+		if fault == nil {
+			return nil
 		}
 		s.pods.Record(p, func(r *statev1.Pod) { r.Phase = statev1.Pod_BROKEN })
-		s.announcePodBroken(p, fault)
+		s.announcePodBroken(p, *fault)
 	}
 	inUse := slices.ContainsFunc(p.containers(), func(c *container) bool { return c.View().live() })
 	if p.View().GetPhase() == statev1.Pod_BROKEN && inUse {

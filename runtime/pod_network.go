@@ -20,7 +20,7 @@ func (s *Service) connectPod(ctx context.Context, attempt *lifecycle.Attempt, p 
 		if err := s.system.setSysctls(v.paths(), v.defaultSysctls()); err != nil {
 			return err
 		}
-		if err := s.attach(ctx, p); err != nil {
+		if err := s.addToNetwork(ctx, p); err != nil {
 			return err
 		}
 	}
@@ -34,8 +34,8 @@ func (s *Service) connectPod(ctx context.Context, attempt *lifecycle.Attempt, p 
 	return s.system.setSysctls(v.paths(), sysctls)
 }
 
-// attach saves the input of ADD first, so that DEL gets the same after a crash or a change of configuration.
-func (s *Service) attach(ctx context.Context, p *pod) error {
+// addToNetwork runs CNI ADD. It saves the input first, so that DEL gets the same after a crash or a change of configuration.
+func (s *Service) addToNetwork(ctx context.Context, p *pod) error {
 	v := p.View()
 	attachment, err := s.system.cni.Plan(v.GetId(), v.paths().Net, v.GetConfig(), s.node.saved.Load().GetPodCidrs(), v.cgroupPath())
 	if err != nil {
@@ -52,8 +52,8 @@ func (s *Service) attach(ctx context.Context, p *pod) error {
 	return nil
 }
 
-// detach runs CNI DEL, and changes no record.
-func (s *Service) detach(ctx context.Context, v *podView) error {
+// deleteFromNetwork runs CNI DEL, and changes no record.
+func (s *Service) deleteFromNetwork(ctx context.Context, v *podView) error {
 	switch {
 	case v.GetAttachment() == nil:
 		return nil

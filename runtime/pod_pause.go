@@ -31,12 +31,13 @@ type pauseStart struct {
 	err     error
 }
 
-// beginPause is for a pod whose record already says that it has a pause container. The caller must wait.
+// beginPause is for a pod whose record already says that it has a pause container. The caller must call
+// wait before it returns, or an undo could overtake the create.
 func (s *Service) beginPause(ctx context.Context, v *podView) *pauseStart {
 	start := &pauseStart{created: make(chan pauseProcess, 1), done: make(chan struct{})}
 	go func() {
 		defer close(start.done)
-		start.started, start.err = s.runPause(ctx, v, start.created)
+		start.started, start.err = s.createAndStartPause(ctx, v, start.created)
 	}()
 	return start
 }
@@ -56,7 +57,7 @@ func (start *pauseStart) waitCreated() (pauseProcess, error) {
 	}
 }
 
-func (s *Service) runPause(ctx context.Context, v *podView, created chan<- pauseProcess) (pauseProcess, error) {
+func (s *Service) createAndStartPause(ctx context.Context, v *podView, created chan<- pauseProcess) (pauseProcess, error) {
 	request, err := s.resolver.Pause(ctx, s.podForSpec(v, true))
 	if err != nil {
 		return pauseProcess{}, err
@@ -81,9 +82,9 @@ func (s *Service) runPause(ctx context.Context, v *podView, created chan<- pause
 	return pauseProcess{ref.ID, started.PID}, nil
 }
 
-// startPause is beginPause with nothing beside it.
-func (s *Service) startPause(ctx context.Context, p *pod) error {
-	pause, err := s.runPause(ctx, p.View(), nil)
+// addPause gives a pod its pause container, waits for it, and saves its ID.
+func (s *Service) addPause(ctx context.Context, p *pod) error {
+	pause, err := s.createAndStartPause(ctx, p.View(), nil)
 	if err != nil {
 		return err
 	}

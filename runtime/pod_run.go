@@ -26,7 +26,7 @@ func (s *Service) RunPodSandbox(ctx context.Context, request *runtimeapi.RunPodS
 	}
 	name, digest := podName(request.GetConfig().GetMetadata()), digestOf(request)
 	id, err := s.pods.Create(ctx, name, digest, func(ctx context.Context, attempt *lifecycle.Attempt) (*pod, error) {
-		return s.createPod(ctx, attempt, request, digest)
+		return s.buildPod(ctx, attempt, request, digest)
 	})
 	if err != nil {
 		return nil, err
@@ -61,8 +61,9 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	return nil
 }
 
-// createPod runs with the name reserved. It takes no lock, since no one else can reach a hidden pod. Its undo is teardownPod.
-func (s *Service) createPod(ctx context.Context, attempt *lifecycle.Attempt, request *runtimeapi.RunPodSandboxRequest, digest string) (*pod, error) {
+// buildPod runs with the name reserved. Then comes commitPod, or teardownPod as the undo. It takes no
+// lock, since no one else can reach a hidden pod.
+func (s *Service) buildPod(ctx context.Context, attempt *lifecycle.Attempt, request *runtimeapi.RunPodSandboxRequest, digest string) (*pod, error) {
 	record, err := s.podRecord(request, digest)
 	if err != nil {
 		return nil, err
@@ -78,13 +79,7 @@ func (s *Service) createPod(ctx context.Context, attempt *lifecycle.Attempt, req
 		return nil, err
 	}
 	attempt.Stage("waiting for NRI plugins")
-	if err := s.plugins.RunPod(ctx, p.View().Pod, &p.knownToPlugins); err != nil {
-		return nil, err
-	}
-	if err := attempt.AwaitCaller(); err != nil {
-		return nil, err
-	}
-	return p, s.commitPod(p)
+	return p, s.plugins.RunPod(ctx, p.View().Pod, &p.knownToPlugins)
 }
 
 // podRecord decides everything that the first record must hold for an undo to be complete.
@@ -121,7 +116,7 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	return record, err
 }
 
-func (s *Service) commitPod(p *pod) error {
+func (s *Service) commitPod(_ context.Context, p *pod) error {
 	if err := s.pods.Intend(p, func(r *statev1.Pod) { r.Phase = statev1.Pod_READY }); err != nil {
 		return err
 	}

@@ -53,7 +53,7 @@ func (s *Service) stopPod(ctx context.Context, p *pod) error {
 	if phase == statev1.Pod_READY || phase == statev1.Pod_BROKEN {
 		s.pods.Record(p, func(r *statev1.Pod) { r.Phase, r.NriStopPending = statev1.Pod_STOPPING, s.plugins != nil })
 	}
-	// Even a stopped pod may have a process: a start that a dead predecessor sent can land late.
+	// Even a stopped pod may have a process: a start that the server sent before it crashed can land late.
 	if err := p.eachContainer(func(c *container) error { return s.stopContainer(ctx, c, 0) }); err != nil {
 		return err
 	}
@@ -77,10 +77,10 @@ func (s *Service) dismantle(ctx context.Context, p *pod) error {
 	v := p.View()
 	var beside errgroup.Group
 	beside.Go(func() error { return s.removePause(ctx, p) })
-	detachErr := s.detach(ctx, v)
+	delErr := s.deleteFromNetwork(ctx, v)
 	pauseErr := beside.Wait()
-	if detachErr != nil {
-		return errors.Join(fmt.Errorf("release the pod's network: %w", detachErr), pauseErr)
+	if delErr != nil {
+		return errors.Join(fmt.Errorf("release the pod's network: %w", delErr), pauseErr)
 	}
 	if v.GetAttachment() != nil {
 		s.pods.Record(p, func(r *statev1.Pod) { r.Attachment, r.Ips = nil, nil })

@@ -132,3 +132,41 @@ func TestARemovalFreesTheName(t *testing.T) {
 		assert.NotEqual(t, podID, r.runPod("pod"))
 	})
 }
+
+func TestAHungInspectOfThePauseContainerDoesNotHoldUpAStop(t *testing.T) {
+	for answered := range 2 {
+		onBoth(t, func(t *testing.T, r *rig) {
+			podID := r.runPod("pod", sharedPID)
+			synctest.Wait()
+			r.onSteps(func(this step, do func() error) error {
+				if this.call == "Inspect" && this.nth > answered {
+					time.Sleep(30 * time.Minute)
+				}
+				return do()
+			})
+			r.daemon.Exit(podID, 137)
+			synctest.Wait()
+			began := time.Now()
+			require.NoError(t, r.tryStopPod(t.Context(), podID))
+			assert.Zero(t, time.Since(began))
+		})
+	}
+}
+
+func TestARetryGetsItsContainerAfterTheDaemonHasRestarted(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		podID := r.runPod("pod")
+		r.delaying(time.Second, "Create")
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		defer cancel()
+		_, err := r.tryCreate(ctx, podID, "app", sleeper)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		for _, down := range []bool{false, true, false} {
+			r.daemon.SetDown(down)
+			time.Sleep(2 * time.Second)
+		}
+		began := time.Now()
+		r.create(podID, "app", sleeper)
+		assert.Zero(t, time.Since(began), "it was not built again")
+	})
+}

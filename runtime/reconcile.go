@@ -17,7 +17,7 @@ const (
 
 // reconcile lists the daemon and checks each object that may differ from its record. The list only
 // chooses what to check.
-func (s *Service) reconcile(ctx context.Context, fresh bool) error {
+func (s *Service) reconcile(ctx context.Context, justConnected bool) error {
 	unlock, err := s.reconciling.Exclusive(ctx)
 	if err != nil {
 		return err
@@ -37,14 +37,14 @@ func (s *Service) reconcile(ctx context.Context, fresh bool) error {
 		phases[item.ID] = item.Phase
 	}
 	for _, p := range s.pods.All() {
-		if s.podUnsettled(p, phases, fresh) {
+		if s.podUnsettled(p, phases, justConnected) {
 			checks = append(checks, func() { s.checkPod(p) })
 		}
-		// A daemon may get to a dead predecessor's exec only after we have looked, so the next pass looks again.
-		s.endAbandonedExecs(p, fresh)
+		// A daemon may get to a crashed server's exec only after we have looked, so the next pass looks again.
+		s.endAbandonedExecs(p, justConnected)
 	}
 	for _, c := range s.containers.All() {
-		if c.unsettled(phases, fresh) {
+		if c.unsettled(phases, justConnected) {
 			checks = append(checks, func() { s.containers.Check(c) })
 		}
 	}

@@ -16,7 +16,6 @@ import (
 	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/fake"
 	"github.com/criserver/criserver/internal/errclass"
 )
@@ -47,17 +46,6 @@ func TestAnExitWhileTheServerIsDownKeepsItsCodeAndTime(t *testing.T) {
 		r.start()
 		r.assertExit(id, 3, "Error")
 		assert.Equal(t, exitsAt.UnixNano(), r.status(id).GetFinishedAt())
-	})
-}
-
-func TestAnOOMKillWhileTheServerIsDownIsSeen(t *testing.T) {
-	onBoth(t, func(_ *testing.T, r *rig) {
-		id := r.run(r.runPod("pod"), "app", sleeper)
-		r.crash()
-		r.node.with(func() { r.node.oomKills[id] = true })
-		r.daemon.Exit(id, backend.KilledCode)
-		r.restart()
-		r.assertExit(id, backend.KilledCode, "OOMKilled")
 	})
 }
 

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -34,13 +35,18 @@ type fakeNode struct {
 	// leases are the addresses in use, by pod ID. Like host-local's, they outlive a reboot.
 	leases    map[string]string
 	lastLease int
-	// oomKills holds the containers in whose cgroup the kernel has killed for memory, and oomScores what was set.
-	oomKills  map[string]bool
-	oomScores map[string]int64
+	// oomKills holds the containers in whose cgroup the kernel has killed for memory. parentKills counts those
+	// kills for the whole node, as a parent does on cgroup v2, and removedCgroups have only that left.
+	oomKills, removedCgroups map[string]bool
+	parentKills              uint64
+	oomScores                map[string]int64
 }
 
 func newFakeNode(daemon *fake.Daemon) *fakeNode {
-	return &fakeNode{daemon: daemon, mounts: map[string]bool{}, leases: map[string]string{}, oomKills: map[string]bool{}, oomScores: map[string]int64{}}
+	return &fakeNode{
+		daemon: daemon, mounts: map[string]bool{}, leases: map[string]string{},
+		oomKills: map[string]bool{}, removedCgroups: map[string]bool{}, oomScores: map[string]int64{},
+	}
 }
 
 // with runs work while no step changes the node.
@@ -133,10 +139,16 @@ func (n *fakeNode) system(s *server, store *state.Store) system {
 		setOOMScore: func(id string, _ int, score int64) error {
 			return s.change(background, "SetOOMScore", func(n *fakeNode) { n.oomScores[id] = score })
 		},
-		prepareOOMWatch: func(backend.Cgroup) uint64 { return 0 },
-		watchOOM: func(group backend.Cgroup, _ uint64) oomWatch {
+		prepareOOMWatch: func(backend.Cgroup) (killsBefore uint64) {
+			n.with(func() { killsBefore = n.parentKills })
+			return killsBefore
+		},
+		watchOOM: func(group backend.Cgroup, killsBefore *uint64) oomWatch {
 			s.oomWatches.Add(1)
-			return fakeOOMWatch{s, path.Base(group.Path)}
+			w := &fakeOOMWatch{server: s, id: path.Base(group.Path)}
+			n.with(func() { w.killsBefore = *cmp.Or(killsBefore, &n.parentKills) })
+			w.Refresh()
+			return w
 		},
 	}
 }
@@ -209,15 +221,34 @@ func (l fakeLog) Finish(ctx context.Context) error {
 	return err
 }
 
-type fakeOOMWatch struct {
-	server *server
-	id     string
+// killForMemory counts an OOM kill in a container. Ending a process is left to the test.
+func (n *fakeNode) killForMemory(id string) {
+	n.with(func() { n.oomKills[id], n.parentKills = true, n.parentKills+1 })
 }
 
-func (fakeOOMWatch) Arm() {}
+func (n *fakeNode) removeCgroup(id string) { n.with(func() { n.removedCgroups[id] = true }) }
 
-func (w fakeOOMWatch) End(bool) (killed bool) {
-	w.server.oomWatches.Add(-1)
-	w.server.rig.node.with(func() { killed = w.server.rig.node.oomKills[w.id] })
+// fakeOOMWatch weighs its evidence as host.OOMWatch does on cgroup v2.
+type fakeOOMWatch struct {
+	server      *server
+	id          string
+	killsBefore uint64
+	counted     bool
+}
+
+func (w *fakeOOMWatch) Refresh() {
+	n := w.server.rig.node
+	n.with(func() { w.counted = w.counted || n.oomKills[w.id] && !n.removedCgroups[w.id] })
+}
+
+func (w *fakeOOMWatch) Close() { w.server.oomWatches.Add(-1) }
+
+func (w *fakeOOMWatch) End(unexplainedKill bool) (killed bool) {
+	w.Refresh()
+	w.Close()
+	n := w.server.rig.node
+	n.with(func() {
+		killed = w.counted || unexplainedKill && n.removedCgroups[w.id] && n.parentKills > w.killsBefore
+	})
 	return killed
 }

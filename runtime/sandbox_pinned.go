@@ -44,7 +44,7 @@ func (s pinnedSandboxer) build(ctx context.Context, attempt *lifecycle.Attempt, 
 	}
 	// A sandboxed runtime copies the network's configuration as it starts, so it comes second.
 	attempt.Stage(startingPause)
-	return s.startPause(ctx, p)
+	return s.addPause(ctx, p)
 }
 
 // connectBesidePause runs CNI while the pause container starts.

@@ -108,11 +108,11 @@ func newService(options Options, system system) (*Service, error) {
 	s.sandbox = newSandboxer(s)
 	s.pods = lifecycle.NewTable(lifecycle.Kind[*statev1.Pod, *podView, *pod]{
 		Noun: "pod sandbox", Records: system.pods, ViewOf: viewPod,
-		Settle: s.settlePod, Teardown: s.teardownPod, Removed: s.podRemoved,
+		Commit: s.commitPod, Settle: s.settlePod, Teardown: s.teardownPod, Removed: s.podRemoved,
 	}, s.runner)
 	s.containers = lifecycle.NewTable(lifecycle.Kind[*statev1.Container, *containerView, *container]{
 		Noun: "container", Records: system.containers, ViewOf: viewContainer,
-		Settle: s.settleContainer, Teardown: s.teardownContainer, Removed: s.containerRemoved,
+		Commit: s.commitContainer, Settle: s.settleContainer, Teardown: s.teardownContainer, Removed: s.containerRemoved,
 	}, s.runner)
 
 	var err error

@@ -157,7 +157,7 @@ func (s *Service) ping(ctx context.Context, tick <-chan time.Time) error {
 }
 
 func (s *Service) keepReconciling(ctx context.Context) {
-	// A request that a dead predecessor sent may land after our first list, so the second comes early.
+	// A request that the server sent before it crashed may land after our first list, so the second comes early.
 	delay := reconcileAgainAfter
 	next := time.NewTimer(delay)
 	defer next.Stop()

@@ -39,7 +39,7 @@ type system struct {
 	setOOMScore      func(containerID string, pid int, score int64) error
 	// prepareOOMWatch comes before a start, and returns the count that watchOOM takes.
 	prepareOOMWatch func(group backend.Cgroup) (killsBefore uint64)
-	watchOOM        func(group backend.Cgroup, killsBefore uint64) oomWatch
+	watchOOM        func(group backend.Cgroup, killsBefore *uint64) oomWatch
 }
 
 // podNetwork is network.CNI.
@@ -62,8 +62,9 @@ type logFollower interface {
 
 // oomWatch is host.OOMWatch.
 type oomWatch interface {
-	Arm()
+	Refresh()
 	End(unexplainedKill bool) (oomKilled bool)
+	Close()
 }
 
 func realSystem(options Options) (system, error) {
@@ -77,6 +78,6 @@ func realSystem(options Options) (system, error) {
 		setSysctls: network.SetSysctls, mountShm: host.MountShm, unmountShm: host.UnmountShm,
 		signal: host.Signal, killRuntimeExecs: host.KillRuntimeExecs, setOOMScore: host.SetOOMScore,
 		prepareOOMWatch: host.PrepareOOMWatch,
-		watchOOM:        func(group backend.Cgroup, killsBefore uint64) oomWatch { return host.WatchOOM(group, killsBefore) },
+		watchOOM:        func(group backend.Cgroup, killsBefore *uint64) oomWatch { return host.WatchOOM(group, killsBefore) },
 	}, err
 }

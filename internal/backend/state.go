@@ -39,7 +39,7 @@ type State struct {
 	ExitCode   int32
 	// Sandboxed says that PID may be a sandbox's process, such as a hypervisor, and not the container's own.
 	Sandboxed bool
-	// OOMKilled says that the daemon reported an OOM kill in the container. It misses some, so the core asks the kernel too.
+	// OOMKilled says that the backend saw an OOM kill in the container. It misses some, so the core watches the kernel too.
 	OOMKilled bool
 	// MayHaveRun marks a Created container that the daemon was asked to start, and has lost.
 	MayHaveRun bool
@@ -66,5 +66,5 @@ type Cgroup struct {
 	// Scope marks a systemd scope, which systemd makes at the start and removes as soon as it is empty.
 	Scope bool
 	// OOMKillsBefore is Container.oom_kills_before in state.proto, where an earlier release kept it in the backend's files.
-	OOMKillsBefore uint64
+	OOMKillsBefore *uint64
 }

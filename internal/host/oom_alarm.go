@@ -56,8 +56,9 @@ func (a *oomAlarm) listen(dir string) {
 	}
 }
 
-// close reports whether the alarm rang for an OOM. If one is suspected, it waits a moment for the
-// signal of the removal, which may lag and tells that a lone signal was not that one.
+// close reports whether the alarm rang for an OOM. The cgroup is gone by then, so two signals mean an OOM
+// and the removal. A single one may be either, because the removal's can lag. If an OOM is suspected, close
+// waits a moment to see whether a second comes.
 func (a *oomAlarm) close(suspected bool) bool {
 	if a == nil {
 		return false

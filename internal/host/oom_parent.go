@@ -12,9 +12,10 @@ import (
 )
 
 // On cgroup v2 a parent still counts the OOM kills of a child that is gone. What it counts beyond its
-// present children, and no earlier exit has claimed, belongs to the container that has just exited.
+// present children, belongs to the container that has just exited, unless an earlier exit has claimed it.
+// To claim a kill is to mark it as explained, so that no other container is blamed for it.
 
-// claimedKills is an attribute of a parent cgroup: how many kills in its departed children are
+// claimedKills is an attribute of a parent cgroup: how many kills in its removed children are
 // explained. There it outlives our process, and goes with the pod. It is stored state.
 const claimedKills = "trusted.criserver.oom_kills"
 
@@ -25,49 +26,53 @@ var claims = struct {
 	set func(dir, name string, value []byte, flags int) error
 }{get: unix.Getxattr, set: unix.Setxattr}
 
-// departedKills reads the parent first, so that a kill between the reads is not taken for a departed child's.
-func departedKills(parent string) uint64 {
-	kills := killsIn(parent)
+// killsInRemovedChildren reads the parent first, so that a kill between the reads is not taken for a removed child's.
+func killsInRemovedChildren(parent string) uint64 {
+	kills, _ := oomKills(parent, true)
 	if kills == 0 {
 		return 0
 	}
 	children, _ := os.ReadDir(parent)
 	for _, child := range children {
 		if child.IsDir() {
-			kills -= min(kills, killsIn(filepath.Join(parent, child.Name())))
+			present, _ := oomKills(filepath.Join(parent, child.Name()), true)
+			kills -= min(kills, present)
 		}
 	}
 	return kills
 }
 
-// killsIn returns zero for a cgroup that is gone.
-func killsIn(dir string) uint64 {
-	events, _ := os.ReadFile(filepath.Join(dir, "memory.events"))
-	for line := range strings.Lines(string(events)) {
+// oomKills reads a memory cgroup's counter.
+func oomKills(dir string, unified bool) (kills uint64, exists bool) {
+	file := "memory.oom_control"
+	if unified {
+		file = "memory.events"
+	}
+	text, err := os.ReadFile(filepath.Join(dir, file))
+	for line := range strings.Lines(string(text)) {
 		if count, found := strings.CutPrefix(line, "oom_kill "); found {
-			kills, _ := strconv.ParseUint(strings.TrimSpace(count), 10, 64)
-			return kills
+			kills, _ = strconv.ParseUint(strings.TrimSpace(count), 10, 64)
 		}
 	}
-	return 0
+	return kills, err == nil
 }
 
-// claimOwnKills marks as explained the kills in a cgroup that is about to be removed.
-func claimOwnKills(parent string, before, kills uint64) {
+// claimKillsOfPresent marks as explained the kills in a cgroup that is about to be removed.
+func claimKillsOfPresent(parent string, before, kills uint64) {
 	claims.Lock()
 	defer claims.Unlock()
 	setClaimed(parent, max(claimed(parent), before)+kills)
 }
 
-// claimDepartedKills takes the unexplained kills for a cgroup that has just been removed, and reports whether there were any.
-func claimDepartedKills(parent string, before uint64) bool {
+// claimKillsOfRemoved takes the unexplained kills for a cgroup that has just been removed, and reports whether there were any.
+func claimKillsOfRemoved(parent string, before uint64) bool {
 	claims.Lock()
 	defer claims.Unlock()
-	departed := departedKills(parent)
-	if departed <= max(claimed(parent), before) {
+	removed := killsInRemovedChildren(parent)
+	if removed <= max(claimed(parent), before) {
 		return false
 	}
-	setClaimed(parent, departed)
+	setClaimed(parent, removed)
 	return true
 }
 

@@ -3,12 +3,10 @@ package lifecycle
 import (
 	"context"
 	"errors"
-	"fmt"
-	"runtime/debug"
 	"slices"
 	"time"
 
-	"github.com/sirupsen/logrus"
+	"github.com/criserver/criserver/internal/errclass"
 )
 
 var errUnclaimed = errors.New("no caller came back for it")
@@ -18,17 +16,17 @@ type Attempt struct {
 	names  *Names
 	digest string
 	undos  []func(context.Context)
-	// wake tells AwaitCaller that callers or deserted changed.
+	// wake tells AwaitCaller that callers or noRetry changed.
 	wake chan struct{}
 	done chan struct{}
 
 	// These are guarded by names.mu.
-	stage    string
-	callers  int
-	deserted bool // No retry is expected.
-	undoing  bool
-	id       string
-	err      error
+	stage   string
+	callers int
+	noRetry bool // The last caller cancelled, or a different request wants the name.
+	undoing bool
+	id      string
+	err     error
 }
 
 // Stage names the slow step that comes next. A caller that times out is told of it.
@@ -49,7 +47,7 @@ func (a *Attempt) AwaitCaller() error {
 	for expired := false; ; {
 		a.names.mu.Lock()
 		wanted := a.callers > 0
-		undoing := !wanted && (a.deserted || expired)
+		undoing := !wanted && (a.noRetry || expired)
 		if a.undoing = undoing; undoing {
 			a.stage = "being undone"
 		}
@@ -68,36 +66,21 @@ func (a *Attempt) AwaitCaller() error {
 	}
 }
 
-// run leaves nothing behind after an error.
+// run leaves nothing behind after an error or a panic.
 func (a *Attempt) run(ctx context.Context, create func(*Attempt) (string, error)) (id string, err error) {
-	err = withoutPanic(func() (err error) {
-		id, err = create(a)
-		return err
-	})
-	if err == nil {
-		return id, nil
-	}
-	for _, undo := range slices.Backward(a.undos) {
-		_ = withoutPanic(func() error { // It logs a panic, and the create's error says more.
-			undo(ctx)
-			return nil
-		})
-	}
-	return "", err
-}
-
-// withoutPanic keeps a bug in one create from ending the server. gRPC's recovery does not reach this goroutine.
-func withoutPanic(work func() error) (err error) {
+	defer errclass.Recover(&err) // For a panic in the undo.
 	defer func() {
-		if cause := recover(); cause != nil {
-			logrus.Errorf("panic: %v\n%s", cause, debug.Stack())
-			err = fmt.Errorf("criserver has a bug, see its log: %v", cause)
+		if err != nil {
+			for _, undo := range slices.Backward(a.undos) {
+				undo(ctx)
+			}
 		}
 	}()
-	return work()
+	defer errclass.Recover(&err)
+	return create(a)
 }
 
-func (a *Attempt) poke() {
+func (a *Attempt) wakeUp() {
 	select {
 	case a.wake <- struct{}{}:
 	default:

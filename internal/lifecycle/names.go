@@ -82,14 +82,14 @@ func (n *Names) Create(ctx context.Context, name, digest string, create func(*At
 		switch {
 		case joined:
 			a.callers++
-			a.deserted = false
+			a.noRetry = false
 		case a.callers > 0 && !a.undoing:
 			n.mu.Unlock()
 			return "", errclass.Exists.Errorf("%s is being created by a different request", name)
 		default:
-			a.deserted = true
+			a.noRetry = true
 		}
-		a.poke()
+		a.wakeUp()
 		n.mu.Unlock()
 
 		if err := n.await(ctx, name, a, joined); err != nil {
@@ -119,8 +119,8 @@ func (n *Names) await(ctx context.Context, name string, a *Attempt, joined bool)
 	defer n.mu.Unlock()
 	if joined {
 		a.callers--
-		a.deserted = !nearDeadline(ctx)
-		a.poke()
+		a.noRetry = !nearDeadline(ctx)
+		a.wakeUp()
 	}
 	return fmt.Errorf("%s is still %s (a retry joins this attempt): %w", name, a.stage, ctx.Err())
 }

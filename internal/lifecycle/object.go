@@ -3,9 +3,9 @@
 // An object has one record on disk, one immutable view of it in memory, and one lock for writers. Its
 // [Table] takes it through these steps:
 //
-//	Create   reserves the name, and runs the create apart from its caller
+//	Create   reserves the name, builds the object apart from its caller, and commits it
 //	Begin    saves the first record, before any side effect; from here on a failure removes the object
-//	Intend   saves a change that is about to be made, and only then shows it
+//	Intend   saves a change before its side effect, and only then shows it
 //	Record   shows a change that has happened, even if it cannot be saved yet
 //	Check    brings the object in line with the daemon, and finishes what was cut short
 //	Remove   frees what the record names, and then deletes the record

@@ -28,12 +28,14 @@ type Records[R Record] interface {
 	Delete(key string) error
 }
 
-// Kind is all that differs between pods and containers. Its steps are called with the object's lock held.
+// Kind is all that differs between pods and containers.
 type Kind[R Record, V View[R], O Member[R, V]] struct {
 	// Noun is CRI's word for the kind, as in "pod sandbox".
 	Noun    string
 	Records Records[R]
 	ViewOf  func(record R) V
+	// Commit makes a built object visible, with Intend. It takes the locks that it needs; the steps below are called with the object's.
+	Commit func(ctx context.Context, o O) error
 	// Settle brings a visible object in line with the daemon, and finishes a start or a stop that was cut short.
 	Settle func(ctx context.Context, o O) error
 	// Teardown frees all that the record names, whether or not it exists. It is repeated until it succeeds.
@@ -58,20 +60,30 @@ func NewTable[R Record, V View[R], O Member[R, V]](kind Kind[R, V, O], runner *R
 	}
 }
 
-// Create returns the ID of the object with this name. It runs create, detached from the caller, unless
-// the request is the retry of one that is under way or whose answer was lost.
-func (t *Table[R, V, O]) Create(ctx context.Context, name, digest string, create func(context.Context, *Attempt) (O, error)) (string, error) {
-	return t.names.Create(ctx, name, digest, func(attempt *Attempt) (string, error) {
-		var created O
-		err := t.runner.Detach(ctx, func(ctx context.Context) (err error) {
-			created, err = create(ctx, attempt)
-			return err
-		})
-		if err != nil {
-			return "", err
-		}
-		return created.object().View().Record().GetId(), nil
+// Create returns the ID of the object with this name. Unless the request is the retry of one that is under
+// way or whose answer was lost, it builds the object, waits until a caller is there, and commits it.
+// build must call Begin before any side effect. It goes on if the caller leaves.
+func (t *Table[R, V, O]) Create(ctx context.Context, name, digest string, build func(context.Context, *Attempt) (O, error)) (string, error) {
+	return t.names.Create(ctx, name, digest, func(attempt *Attempt) (string, error) { return t.create(ctx, attempt, build) })
+}
+
+// create detaches the build and the commit one by one, so that a restart of the daemon between them fails neither.
+func (t *Table[R, V, O]) create(ctx context.Context, attempt *Attempt, build func(context.Context, *Attempt) (O, error)) (string, error) {
+	var built O
+	err := t.runner.Detach(ctx, func(ctx context.Context) (err error) {
+		built, err = build(ctx, attempt)
+		return err
 	})
+	if err != nil {
+		return "", err
+	}
+	if err := attempt.AwaitCaller(); err != nil {
+		return "", err
+	}
+	if err := t.runner.Detach(ctx, func(ctx context.Context) error { return t.kind.Commit(ctx, built) }); err != nil {
+		return "", err
+	}
+	return built.object().View().Record().GetId(), nil
 }
 
 // Begin saves the first record of a hidden object. If the attempt fails from here on, the object is removed.
@@ -96,14 +108,15 @@ func (t *Table[R, V, O]) Used(o O) {
 	t.names.Used(view.Name(), view.Record().GetId())
 }
 
-// Intend saves a change that is about to be made, and only then shows it. After an error the change must not be made.
+// Intend saves a change, and only then shows it. It comes before the side effect or the answer that depends
+// on the change, which must not follow an error.
 func (t *Table[R, V, O]) Intend(o O, change func(R)) error {
 	record := changed(o.object().View().Record(), change)
 	if err := t.kind.Records.Save(record); err != nil {
 		return err
 	}
 	o.object().unsaved.Store(false)
-	t.Show(o, record)
+	t.publish(o, t.kind.ViewOf(record))
 	return nil
 }
 
@@ -112,17 +125,13 @@ func (t *Table[R, V, O]) Intend(o O, change func(R)) error {
 func (t *Table[R, V, O]) Record(o O, change func(R)) {
 	record := changed(o.object().View().Record(), change)
 	t.saveOrKeep(o, record)
-	t.Show(o, record)
+	t.publish(o, t.kind.ViewOf(record))
 }
 
-// Amend changes the record in memory alone. It is for a hidden object, whose commit saves the change, and
-// for a change that the undo does not need.
+// Amend changes a hidden object's record in memory alone. It is for what the undo does not need, and the commit saves it.
 func (t *Table[R, V, O]) Amend(o O, change func(R)) {
-	t.Show(o, changed(o.object().View().Record(), change))
+	t.publish(o, t.kind.ViewOf(changed(o.object().View().Record(), change)))
 }
-
-// Show is Amend with a whole new record.
-func (t *Table[R, V, O]) Show(o O, record R) { t.publish(o, t.kind.ViewOf(record)) }
 
 func changed[R Record](record R, change func(R)) R {
 	record = proto.CloneOf(record)
@@ -198,7 +207,8 @@ func (t *Table[R, V, O]) Settle(ctx context.Context, o O) error {
 	return t.kind.Settle(ctx, o)
 }
 
-// Check locks and settles the object, unless another check is waiting for the lock and will do as well.
+// Check locks and settles the object. If another check is already waiting for the lock, it returns at once,
+// since that one will ask the daemon later than now.
 func (t *Table[R, V, O]) Check(o O) {
 	if o.object().queued.CompareAndSwap(false, true) {
 		t.runQueued(o)

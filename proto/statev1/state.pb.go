@@ -656,8 +656,9 @@ type Container struct {
 	NriView []byte `protobuf:"bytes,33,opt,name=nri_view,json=nriView,proto3" json:"nri_view,omitempty"`
 	// An update changed the OOM score before the start, and the daemon still has the old one.
 	OomScoreOutdated bool `protobuf:"varint,34,opt,name=oom_score_outdated,json=oomScoreOutdated,proto3" json:"oom_score_outdated,omitempty"`
-	// On cgroup v2, how many OOM kills the parent cgroup counted for departed children when the container started.
-	OomKillsBefore uint64 `protobuf:"varint,35,opt,name=oom_kills_before,json=oomKillsBefore,proto3" json:"oom_kills_before,omitempty"`
+	// On cgroup v2, how many OOM kills the parent cgroup counted for removed children when the container started.
+	// It is absent where that is not known.
+	OomKillsBefore *uint64 `protobuf:"varint,35,opt,name=oom_kills_before,json=oomKillsBefore,proto3,oneof" json:"oom_kills_before,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -931,8 +932,8 @@ func (x *Container) GetOomScoreOutdated() bool {
 }
 
 func (x *Container) GetOomKillsBefore() uint64 {
-	if x != nil {
-		return x.OomKillsBefore
+	if x != nil && x.OomKillsBefore != nil {
+		return *x.OomKillsBefore
 	}
 	return 0
 }
@@ -1056,7 +1057,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\fcapabilities\x18\x04 \x01(\fR\fcapabilities\x1a4\n" +
 	"\bArgument\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\xe9\v\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\x83\f\n" +
 	"\tContainer\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x17\n" +
@@ -1097,8 +1098,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\tlayer_dir\x18\x1f \x01(\tR\blayerDir\x12%\n" +
 	"\x0elog_unfinished\x18  \x01(\bR\rlogUnfinished\x12\x19\n" +
 	"\bnri_view\x18! \x01(\fR\anriView\x12,\n" +
-	"\x12oom_score_outdated\x18\" \x01(\bR\x10oomScoreOutdated\x12(\n" +
-	"\x10oom_kills_before\x18# \x01(\x04R\x0eoomKillsBefore\x1a9\n" +
+	"\x12oom_score_outdated\x18\" \x01(\bR\x10oomScoreOutdated\x12-\n" +
+	"\x10oom_kills_before\x18# \x01(\x04H\x00R\x0eoomKillsBefore\x88\x01\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -1111,7 +1112,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\bSTARTING\x10\x02\x12\v\n" +
 	"\aRUNNING\x10\x03\x12\n" +
 	"\n" +
-	"\x06EXITED\x10\x04B.Z,github.com/criserver/criserver/proto/statev1b\x06proto3"
+	"\x06EXITED\x10\x04B\x13\n" +
+	"\x11_oom_kills_beforeB.Z,github.com/criserver/criserver/proto/statev1b\x06proto3"
 
 var (
 	file_proto_statev1_state_proto_rawDescOnce sync.Once
@@ -1176,6 +1178,7 @@ func file_proto_statev1_state_proto_init() {
 	if File_proto_statev1_state_proto != nil {
 		return
 	}
+	file_proto_statev1_state_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

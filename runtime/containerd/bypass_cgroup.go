@@ -19,10 +19,20 @@ func (b *Backend) Cgroup(ctx context.Context, ref backend.Ref) (backend.Cgroup, 
 		return backend.Cgroup{}, err
 	}
 	group := s.onHost.Cgroup
-	if started := c.cached().task; started != nil {
-		group.OOMKillsBefore = started.OOM.KillsBefore
+	if started := c.cached().task; started != nil && started.OOM.HasKillsBefore {
+		group.OOMKillsBefore = &started.OOM.KillsBefore
 	}
 	return group, nil
+}
+
+// countedOOMKill reads the counter of an ended task's cgroup. A containerd that restarts deletes the task,
+// and the cgroup with it, before the core can look.
+func (t *taskInfo) countedOOMKill() bool {
+	if t == nil || t.OOM.Path == "" {
+		return false
+	}
+	kills, _ := cgroup.At(t.OOM.Path).OOMKills() // systemd has removed a scope by now.
+	return kills > 0
 }
 
 // limitHugePages writes the limits that runc's update ignores (update.go in opencontainers/runc).

@@ -95,7 +95,7 @@ func (c *container) recordExit(status uint32, at *timestamppb.Timestamp) {
 		if cached.exit != nil {
 			return
 		}
-		cached.exit = &exit{Code: int32(status), FinishedAt: time.Now(), OOMKilled: c.sawOOM.Load()}
+		cached.exit = &exit{Code: int32(status), FinishedAt: time.Now(), OOMKilled: c.sawOOM.Load() || cached.task.countedOOMKill()}
 		if at.GetSeconds() > 0 {
 			cached.exit.FinishedAt = at.AsTime()
 		}

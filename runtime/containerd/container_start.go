@@ -14,17 +14,20 @@ import (
 
 // A taskInfo is saved between the create of a task and its start. It is stored state.
 type taskInfo struct {
-	PID       int       `json:"pid"`
-	StartedAt time.Time `json:"startedAt"`
-	LayerDir  string    `json:"layerDir,omitempty"`
-	Terminal  bool      `json:"terminal,omitempty"`
-	Shim      taskShim  `json:"shim,omitzero"`
-	OOM       oomCount  `json:"oom,omitzero"`
+	PID       int        `json:"pid"`
+	StartedAt time.Time  `json:"startedAt"`
+	LayerDir  string     `json:"layerDir,omitempty"`
+	Terminal  bool       `json:"terminal,omitempty"`
+	Shim      taskShim   `json:"shim,omitzero"`
+	OOM       taskCgroup `json:"oom,omitzero"`
 }
 
-// An oomCount is only read. Earlier releases wrote it, and the core's record now holds the figure.
-type oomCount struct {
-	KillsBefore uint64 `json:"orphans,omitempty"`
+// A taskCgroup says where the kernel counts a task's OOM kills.
+type taskCgroup struct {
+	Path string `json:"cgroup"`
+	// Earlier releases wrote these two, for a systemd scope on cgroup v2. The core's record now has the count.
+	HasKillsBefore bool   `json:"scope,omitempty"`
+	KillsBefore    uint64 `json:"orphans,omitempty"`
 }
 
 // StartTask implements backend.Tasks. It calls created while the process still waits for its start.
@@ -65,7 +68,7 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 	// The process exists but does not run yet, so it cannot exit or close a stream before we have looked.
 	started := &taskInfo{PID: pid, LayerDir: layerDir(rootfs), Terminal: s.process.Terminal}
 	if !s.sandboxed {
-		started.Shim = findShim(pid, c)
+		started.Shim, started.OOM.Path = findShim(pid, c), s.onHost.Cgroup.Path
 	}
 	created(pid)
 	started.StartedAt = time.Now()

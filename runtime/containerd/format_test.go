@@ -19,7 +19,7 @@ func TestFormat1FilesOpenWhole(t *testing.T) {
 
 	at := time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 	assert.Equal(t, &taskInfo{
-		PID: 190, StartedAt: at, LayerDir: "/layer", Terminal: true, OOM: oomCount{KillsBefore: 3},
+		PID: 190, StartedAt: at, LayerDir: "/layer", Terminal: true, OOM: taskCgroup{Path: "/pod/id", HasKillsBefore: true, KillsBefore: 3},
 		Shim: taskShim{Socket: "/run/s", Version: 2, Outputs: map[string]shimOutput{
 			"stdout": {Pipe: descriptor{"/proc/9/fd/1", "pipe:[7]"}, File: descriptor{"/proc/9/fd/2", "/spool"}},
 		}},

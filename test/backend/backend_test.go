@@ -1,12 +1,16 @@
-// Package backend runs the contract of the backend interface on the real daemons.
-package backend
+// Package backend_test runs the contract of the backend interface on the real daemons.
+package backend_test
 
 import (
+	"strings"
 	"testing"
 
+	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/backendtest"
+	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/runtime/containerd"
 	"github.com/criserver/criserver/runtime/docker"
 	"github.com/criserver/criserver/test/testbed"
@@ -32,6 +36,7 @@ func TestContract(t *testing.T) {
 			require.NoError(t, err)
 			return b
 		},
+		Commands: countCommands,
 		SetDown: func(_ *testing.T, down bool) {
 			if down {
 				n.Daemon.Stop()
@@ -40,4 +45,15 @@ func TestContract(t *testing.T) {
 			}
 		},
 	})
+}
+
+func countCommands(t *testing.T, ref backend.Ref) (count int) {
+	processes, err := procfs.AllProcs()
+	require.NoError(t, err)
+	for _, process := range processes {
+		if args, _ := process.CmdLine(); strings.Contains(strings.Join(args, " "), backendtest.LongCommand) && host.InContainer(process.PID, ref.ID) {
+			count++
+		}
+	}
+	return count
 }

@@ -25,6 +25,9 @@ import (
 // patience is how long a test waits for anything. It suits a loaded machine.
 const patience = 2 * time.Minute
 
+// LongCommand is what the contract runs where a command must be killed.
+const LongCommand = "sleep 601"
+
 // Backend is all that a server needs of a daemon.
 type Backend interface {
 	backend.Backend
@@ -39,6 +42,8 @@ type Subject struct {
 	Owner string
 	// Image has sh, and PauseImage a program that waits. Both can be pulled.
 	Image, PauseImage string
+	// Commands counts the processes that run LongCommand in a container.
+	Commands func(t *testing.T, ref backend.Ref) int
 	// SetDown stops or starts the daemon, and leaves its containers running.
 	SetDown func(t *testing.T, down bool)
 }

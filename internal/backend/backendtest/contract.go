@@ -258,8 +258,9 @@ func commandDeadline(t *testing.T, c *client) {
 	ref := c.runSleeper()
 	ctx, cancel := context.WithTimeout(c.ctx, 200*time.Millisecond)
 	defer cancel()
-	_, err := c.Exec(ctx, ref, shell("sleep 600"), backend.Streams{}, func(string) {})
+	_, err := c.Exec(ctx, ref, shell(LongCommand), backend.Streams{}, func(string) {})
 	require.ErrorIs(t, err, context.DeadlineExceeded)
+	c.eventually("only the main process is left", func() bool { return c.subject.Commands(t, ref) == 0 })
 	assert.Equal(t, backend.Running, c.inspect(ref).Phase)
 }
 
@@ -268,10 +269,10 @@ func commandEnded(t *testing.T, c *client) {
 	var stdout buffer
 	execID, code := make(chan string, 1), make(chan int, 1)
 	go func() {
-		exit, _ := c.Exec(c.ctx, ref, shell("echo begun; sleep 600"), backend.Streams{Stdout: &stdout}, func(id string) { execID <- id })
+		exit, _ := c.Exec(c.ctx, ref, shell("echo begun; "+LongCommand), backend.Streams{Stdout: &stdout}, func(id string) { execID <- id })
 		code <- exit
 	}()
-	c.eventually("the command has begun", func() bool { return stdout.String() != "" })
+	c.eventually("the command has begun", func() bool { return stdout.String() != "" && c.subject.Commands(t, ref) > 0 })
 	id := <-execID
 	require.NoError(t, errclass.NotFound.Ignore(c.EndExec(c.ctx, ref, id)))
 	assert.Equal(t, backend.KilledCode, <-code)

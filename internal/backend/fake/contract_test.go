@@ -3,6 +3,7 @@ package fake_test
 import (
 	"testing"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/backendtest"
 	"github.com/criserver/criserver/internal/backend/fake"
 )
@@ -15,7 +16,8 @@ func TestContract(t *testing.T) {
 			backendtest.Run(t, backendtest.Subject{
 				New:   func(*testing.T) backendtest.Backend { return daemon.NewBackend(nil) },
 				Owner: "owner", Image: "registry.example/shell:1", PauseImage: "registry.example/pause:1",
-				SetDown: func(_ *testing.T, down bool) { daemon.SetDown(down) },
+				Commands: func(_ *testing.T, ref backend.Ref) int { return daemon.Containers()[ref.ID].Execs },
+				SetDown:  func(_ *testing.T, down bool) { daemon.SetDown(down) },
 			})
 		})
 	}

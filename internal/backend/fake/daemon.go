@@ -152,6 +152,15 @@ func (d *Daemon) Exit(id string, code int32) bool {
 	return c != nil && d.exit(c, code)
 }
 
+// OOMKill ends a container's main process as the kernel does, and lets the daemon hear of it.
+func (d *Daemon) OOMKill(id string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if c := d.containers[id]; c != nil && d.exit(c, backend.KilledCode) {
+		c.State.OOMKilled = true
+	}
+}
+
 // Restart runs an exited container again, as `docker start` does.
 func (d *Daemon) Restart(id string) {
 	d.mu.Lock()
