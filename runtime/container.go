@@ -30,6 +30,8 @@ type container struct {
 	// ended closes once the container has exited or been removed, which end does.
 	ended chan struct{}
 	end   func()
+	// inspectErr is set while the latest inspect has failed.
+	inspectErr atomic.Pointer[error]
 	// released is set once the backend has freed the exited container. The lock guards its changes.
 	released atomic.Bool
 	// askedToStop is set once the stop signal is sent. Many programs take a second one as "quit now".

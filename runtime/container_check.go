@@ -44,10 +44,12 @@ func (s *Service) settleContainer(ctx context.Context, c *container) error {
 		s.refreshOOMWatch(ctx, c) // This comes first, because an inspect may remove an ended container's cgroup.
 	}
 	state, err := s.backend.Inspect(ctx, s.ref(c))
+	c.inspectErr.Store(nil)
 	switch {
 	case errors.Is(err, errclass.NotFound):
 		s.recordExit(ctx, c, unknownExit("the container was removed from "+s.traits.Name+" by something other than criserver"))
 	case err != nil:
+		c.inspectErr.Store(&err)
 		return err
 	case state.Phase != backend.Created:
 		s.applyState(ctx, c, state)

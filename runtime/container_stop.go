@@ -13,8 +13,12 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// recheckEvery makes a stop independent of the daemon's events, which may be dropped.
-const recheckEvery = time.Second
+const (
+	// recheckEvery makes a stop independent of the daemon's events, which may be dropped.
+	recheckEvery = time.Second
+	// failedRechecks is how many rechecks in a row may find the daemon failing before a kill reports its error.
+	failedRechecks = 3
+)
 
 // StopContainer sends the stop signal, and SIGKILL after the grace period. An absent container is stopped already.
 func (s *Service) StopContainer(ctx context.Context, request *runtimeapi.StopContainerRequest) (*runtimeapi.StopContainerResponse, error) {
@@ -92,16 +96,23 @@ func (s *Service) signal(ctx context.Context, c *container, signal syscall.Signa
 	return nil
 }
 
+// awaitEnd waits for the end of the grace period, or, with a nil timeout, for a killed container to die.
 func (s *Service) awaitEnd(ctx context.Context, c *container, timeout <-chan time.Time) (ended bool, err error) {
 	recheck := time.NewTicker(recheckEvery)
 	defer recheck.Stop()
-	for {
+	for failed := 0; ; {
 		select {
 		case <-c.ended:
 			return true, nil
 		case <-timeout:
 			return false, nil
 		case <-recheck.C:
+			// A signal needs no daemon, so this is the only place where a stop hears that the daemon is out of order.
+			if err := c.inspectErr.Load(); err == nil || timeout != nil {
+				failed = 0
+			} else if failed++; failed == failedRechecks {
+				return false, fmt.Errorf("container %s was killed, but its exit cannot be confirmed: %w", c.View().GetId(), *err)
+			}
 			s.containers.CheckSoon(c)
 		case <-ctx.Done():
 			return false, fmt.Errorf("container %s has not exited yet: %w", c.View().GetId(), ctx.Err())

@@ -300,3 +300,16 @@ func TestAPanicFailsOnlyItsCallAndIsUndone(t *testing.T) {
 		r.audit()
 	})
 }
+
+func TestAKillWhoseExitTheDaemonCannotConfirmFailsWithItsError(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		id, began := r.run(r.runPod("pod"), "app", stubborn), time.Now()
+		r.failing(errors.New("the daemon is out of order"), "Inspect")
+		require.ErrorContains(t, r.tryStop(t.Context(), id, 30), "out of order")
+		assert.InDelta(t, 30+failedRechecks, time.Since(began).Seconds(), 1, "the grace period is not cut short")
+
+		r.intercept(nil)
+		require.NoError(t, r.tryStop(t.Context(), id, 0))
+		r.assertExit(id, backend.KilledCode, "Error")
+	})
+}

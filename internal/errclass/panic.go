@@ -7,8 +7,8 @@ import (
 	"github.com/sirupsen/logrus"
 )
 
-// Recover, when deferred, turns a panic into an error. It is for a call's work on a goroutine of its own,
-// which gRPC's recovery does not reach, so that a bug in one call does not end the server.
+// Recover turns a panic into an error, when it is deferred. It is for a call's work on a goroutine of its
+// own, which gRPC's recovery does not reach, so that a bug in one call does not end the server.
 func Recover(err *error) {
 	if cause := recover(); cause != nil {
 		logrus.Errorf("panic: %v\n%s", cause, debug.Stack())
