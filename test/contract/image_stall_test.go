@@ -35,6 +35,7 @@ func imagePullOutlastsAFrozenServer(t *testing.T) {
 }
 
 func TestDockerPullThatWaitsItsTurnIsNotStalled(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Docker, "the queue of downloads is Docker's")
 	deadline := fmt.Sprint("--image-pull-progress-deadline=", imageStallLimit)
 	t.Run("behind Docker's limit", func(t *testing.T) {
 		onDockerNode(t, func(n *testbed.Node) {
