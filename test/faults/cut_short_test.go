@@ -3,8 +3,6 @@ package faults
 import (
 	"context"
 	"errors"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -71,15 +69,11 @@ func (p *stopCounter) StopPodSandbox(context.Context, *api.PodSandbox) error {
 func TestStopThatFailsHalfwayReachesNRIOnce(t *testing.T) {
 	testbed.OnlyOn(t, testbed.Containerd, "Docker has no NRI; the contract suite asserts the refusal")
 	const socket = "/run/nri-faults/nri.sock"
-	// The server signals a plain process itself. It takes a runtime with this name for a sandbox, and
-	// so has to ask the daemon, whose refusal then fails the stop.
-	sandbox := filepath.Join(t.TempDir(), "runsc")
-	require.NoError(t, os.WriteFile(sandbox, []byte("#!/bin/sh\nexec runc \"$@\"\n"), 0o700))
 	for name, restart := range map[string]bool{"and is tried again": false, "and the next server finishes it": true} {
 		t.Run(name, func(t *testing.T) {
 			n := use(t)
 			steps := n.intercept()
-			steps.restartServer("--nri-socket="+socket, "--runtime-handlers=sandbox="+sandbox)
+			steps.restartServer("--nri-socket=" + socket)
 			counter := &stopCounter{}
 			connect := func() {
 				counter.joined = make(chan struct{})
@@ -90,9 +84,7 @@ func TestStopThatFailsHalfwayReachesNRIOnce(t *testing.T) {
 				<-counter.joined
 			}
 			connect()
-			pod, err := n.TryRunPod(n.PodConfig(), "sandbox")
-			require.NoError(t, err)
-			c := pod.Start()
+			c := n.RunPod().Start()
 			steps.set(func(s step) error {
 				if strings.Contains(s.Text, c.ID) {
 					return errors.New("the daemon is out of order")
