@@ -18,15 +18,15 @@ type index[R Record, V View[R], O Member[R, V]] struct {
 
 func (x *index[R, V, O]) add(o O) {
 	x.mu.Lock()
-	x.byKey[o.object().key] = o
+	x.byKey[o.Base().key] = o
 	x.mu.Unlock()
-	x.publish(o, o.object().View())
+	x.publish(o, o.Base().View())
 }
 
 func (x *index[R, V, O]) publish(o O, view V) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	o.object().view.Store(&view)
+	o.Base().view.Store(&view)
 	if view.Visible() {
 		x.byID[view.Record().GetId()] = o
 	}
@@ -35,9 +35,9 @@ func (x *index[R, V, O]) publish(o O, view V) {
 func (x *index[R, V, O]) drop(o O) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	o.object().gone.Store(true)
-	delete(x.byKey, o.object().key)
-	delete(x.byID, o.object().View().Record().GetId())
+	o.Base().gone.Store(true)
+	delete(x.byKey, o.Base().key)
+	delete(x.byID, o.Base().View().Record().GetId())
 }
 
 // Find returns the visible object with this ID, or with a prefix that only it has.

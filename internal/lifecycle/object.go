@@ -63,8 +63,8 @@ func NewObject[R Record, V View[R]](view V) *Object[R, V] {
 	return o
 }
 
-//nolint:unused // It satisfies Member, which the linter cannot see through the type parameters.
-func (o *Object[R, V]) object() *Object[R, V] { return o }
+// Base gives a [Table] the Object that is embedded in one of its members.
+func (o *Object[R, V]) Base() *Object[R, V] { return o }
 
 // Key returns the record's key.
 func (o *Object[R, V]) Key() string { return o.key }

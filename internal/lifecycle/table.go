@@ -17,7 +17,7 @@ const retryPatience = 20 * time.Second
 
 // Member is a pod or a container: a pointer to a type that embeds an [Object].
 type Member[R Record, V View[R]] interface {
-	object() *Object[R, V]
+	Base() *Object[R, V]
 	Log() *logrus.Entry
 }
 
@@ -83,19 +83,19 @@ func (t *Table[R, V, O]) create(ctx context.Context, attempt *Attempt, build fun
 	if err := t.runner.Detach(ctx, func(ctx context.Context) error { return t.kind.Commit(ctx, built) }); err != nil {
 		return "", err
 	}
-	return built.object().View().Record().GetId(), nil
+	return built.Base().View().Record().GetId(), nil
 }
 
 // Begin saves the first record of a hidden object. If the attempt fails from here on, the object is removed.
 func (t *Table[R, V, O]) Begin(attempt *Attempt, o O) error {
 	t.add(o)
 	attempt.OnFailure(func(ctx context.Context) { t.abandon(ctx, o) })
-	return t.kind.Records.Save(o.object().View().Record())
+	return t.kind.Records.Save(o.Base().View().Record())
 }
 
 // abandon undoes a create. What cannot be undone now is left to a later check.
 func (t *Table[R, V, O]) abandon(ctx context.Context, o O) {
-	o.object().abandoned.Store(true)
+	o.Base().abandoned.Store(true)
 	if err := t.runner.Detach(ctx, func(ctx context.Context) error { return t.Remove(ctx, o) }); err != nil {
 		o.Log().WithError(err).Warnf("Will try again to undo the %s's creation", t.kind.Noun)
 		t.runner.RetrySoon()
@@ -104,18 +104,18 @@ func (t *Table[R, V, O]) abandon(ctx context.Context, o O) {
 
 // Used notes that a caller has the object's ID. From then on a repeat of its request is a duplicate, and no retry.
 func (t *Table[R, V, O]) Used(o O) {
-	view := o.object().View()
+	view := o.Base().View()
 	t.names.Used(view.Name(), view.Record().GetId())
 }
 
 // Intend saves a change, and only then shows it. It comes before the side effect or the answer that depends
 // on the change, which must not follow an error.
 func (t *Table[R, V, O]) Intend(o O, change func(R)) error {
-	record := changed(o.object().View().Record(), change)
+	record := changed(o.Base().View().Record(), change)
 	if err := t.kind.Records.Save(record); err != nil {
 		return err
 	}
-	o.object().unsaved.Store(false)
+	o.Base().unsaved.Store(false)
 	t.publish(o, t.kind.ViewOf(record))
 	return nil
 }
@@ -123,14 +123,14 @@ func (t *Table[R, V, O]) Intend(o O, change func(R)) error {
 // Record shows a change that holds whether or not it can be saved, so that a full disk neither hides
 // the truth nor blocks the removal that would free it. A later check saves it.
 func (t *Table[R, V, O]) Record(o O, change func(R)) {
-	record := changed(o.object().View().Record(), change)
+	record := changed(o.Base().View().Record(), change)
 	t.saveOrKeep(o, record)
 	t.publish(o, t.kind.ViewOf(record))
 }
 
 // Amend changes a hidden object's record in memory alone. It is for what the undo does not need, and the commit saves it.
 func (t *Table[R, V, O]) Amend(o O, change func(R)) {
-	t.publish(o, t.kind.ViewOf(changed(o.object().View().Record(), change)))
+	t.publish(o, t.kind.ViewOf(changed(o.Base().View().Record(), change)))
 }
 
 func changed[R Record](record R, change func(R)) R {
@@ -141,7 +141,7 @@ func changed[R Record](record R, change func(R)) R {
 
 func (t *Table[R, V, O]) saveOrKeep(o O, record R) {
 	err := t.kind.Records.Save(record)
-	if !o.object().unsaved.Swap(err != nil) && err != nil {
+	if !o.Base().unsaved.Swap(err != nil) && err != nil {
 		o.Log().WithError(err).Errorf("Keeping the %s's record in memory until it can be saved", t.kind.Noun)
 	}
 }
@@ -149,8 +149,8 @@ func (t *Table[R, V, O]) saveOrKeep(o O, record R) {
 // Restore takes up an object from an earlier run. A hidden one is a create that was cut short, which the
 // first check undoes. One that was never used may be handed to a retry, since that run may have died before its reply.
 func (t *Table[R, V, O]) Restore(o O, used bool) {
-	view := o.object().View()
-	o.object().abandoned.Store(!view.Visible())
+	view := o.Base().View()
+	o.Base().abandoned.Store(!view.Visible())
 	if view.Visible() && !view.BeingRemoved() {
 		t.names.Restore(view.Name(), view.Record().GetId(), view.Record().GetRequestDigest(), used)
 	}
@@ -159,13 +159,13 @@ func (t *Table[R, V, O]) Restore(o O, used bool) {
 
 // Adopt is Restore for an object whose record was lost, and has been rebuilt.
 func (t *Table[R, V, O]) Adopt(o O) {
-	t.saveOrKeep(o, o.object().View().Record())
+	t.saveOrKeep(o, o.Base().View().Record())
 	t.Restore(o, true)
 }
 
 // Remove locks the object and removes it. After an error the record stays, so that the removal can be finished.
 func (t *Table[R, V, O]) Remove(ctx context.Context, o O) error {
-	unlock, err := o.object().Exclusive(ctx)
+	unlock, err := o.Base().Exclusive(ctx)
 	if err != nil {
 		return err
 	}
@@ -174,14 +174,14 @@ func (t *Table[R, V, O]) Remove(ctx context.Context, o O) error {
 }
 
 func (t *Table[R, V, O]) remove(ctx context.Context, o O) error {
-	if o.object().Gone() {
+	if o.Base().Gone() {
 		return nil
 	}
-	last := o.object().View()
+	last := o.Base().View()
 	if err := t.kind.Teardown(ctx, o); err != nil {
 		return err
 	}
-	if err := t.kind.Records.Delete(o.object().Key()); err != nil {
+	if err := t.kind.Records.Delete(o.Base().Key()); err != nil {
 		return err
 	}
 	t.drop(o)
@@ -193,7 +193,7 @@ func (t *Table[R, V, O]) remove(ctx context.Context, o O) error {
 // Settle is the work of a check, for a caller that holds the object's lock. Because the daemon is asked
 // under that lock, an old answer never overwrites a newer state.
 func (t *Table[R, V, O]) Settle(ctx context.Context, o O) error {
-	object := o.object()
+	object := o.Base()
 	view, abandoned := object.View(), object.abandoned.Load()
 	if object.Gone() || !view.Visible() && !abandoned {
 		return nil // It is removed, or its create is under way.
@@ -210,23 +210,23 @@ func (t *Table[R, V, O]) Settle(ctx context.Context, o O) error {
 // Check locks and settles the object. If another check is already waiting for the lock, it returns at once,
 // since that one will ask the daemon later than now.
 func (t *Table[R, V, O]) Check(o O) {
-	if o.object().queued.CompareAndSwap(false, true) {
+	if o.Base().queued.CompareAndSwap(false, true) {
 		t.runQueued(o)
 	}
 }
 
 // CheckSoon is Check on another goroutine.
 func (t *Table[R, V, O]) CheckSoon(o O) {
-	if o.object().queued.CompareAndSwap(false, true) {
+	if o.Base().queued.CompareAndSwap(false, true) {
 		go t.runQueued(o)
 	}
 }
 
 func (t *Table[R, V, O]) runQueued(o O) {
-	dequeue := sync.OnceFunc(func() { o.object().queued.Store(false) })
+	dequeue := sync.OnceFunc(func() { o.Base().queued.Store(false) })
 	defer dequeue()
 	t.runner.Background(func(ctx context.Context) {
-		unlock, err := o.object().Exclusive(ctx)
+		unlock, err := o.Base().Exclusive(ctx)
 		if err != nil {
 			return
 		}
