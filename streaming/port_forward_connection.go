@@ -47,6 +47,9 @@ func (f *forwarder) PortForward(_ context.Context, podID, _ string, port int32, 
 		f.open.Add(-1)
 	} else {
 		go discard(stream)
+		if f.spdy {
+			awaitAccepted(stream)
+		}
 	}
 	switch {
 	case ctx.Err() != nil:
@@ -57,6 +60,11 @@ func (f *forwarder) PortForward(_ context.Context, podID, _ string, port int32, 
 	logrus.WithFields(logrus.Fields{"pod": podID, "port": port}).WithError(err).Debug("A forwarded connection failed")
 	return nil
 }
+
+// awaitAccepted returns once the client has been told that its SPDY stream is accepted, which any write
+// waits for. The library resets the stream after an error without waiting for that (httpStreamReceived in
+// k8s.io/cri-streaming's portforward/httpstream.go), and the client would see "Stream reset" in place of the error.
+func awaitAccepted(stream io.Writer) { _, _ = stream.Write(nil) }
 
 // discard reads input that has nowhere to go. Left unread, it would block the client's other connections.
 func discard(stream io.Reader) { _, _ = io.Copy(io.Discard, stream) }

@@ -1,9 +1,12 @@
 package streaming
 
 import (
+	"context"
 	"io"
 	"net"
+	"net/http"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -78,4 +81,34 @@ func TestAnAbortIsToldFromAHalfClose(t *testing.T) {
 			})
 		})
 	}
+}
+
+// refusingRuntime is a pod on which nothing listens.
+type refusingRuntime struct{ Runtime }
+
+func (refusingRuntime) Dial(context.Context, string, int32) (net.Conn, error) {
+	return nil, syscall.ECONNREFUSED
+}
+
+// unacceptedStream holds back writes until it is accepted, as a SPDY stream does.
+type unacceptedStream struct {
+	io.ReadCloser
+	accepted chan struct{}
+}
+
+func (s unacceptedStream) Write(data []byte) (int, error) {
+	<-s.accepted
+	return len(data), nil
+}
+
+func TestARefusalDoesNotOvertakeTheStreamsAcceptance(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := &forwarder{client: &client{ctx: t.Context()}, runtime: refusingRuntime{}, spdy: true}
+		stream, result := unacceptedStream{http.NoBody, make(chan struct{})}, make(chan error, 1)
+		go func() { result <- f.PortForward(t.Context(), "pod", "", 81, stream) }()
+		synctest.Wait()
+		assert.Empty(t, result)
+		close(stream.accepted)
+		assert.ErrorIs(t, <-result, syscall.ECONNREFUSED)
+	})
 }
