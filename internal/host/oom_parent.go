@@ -4,15 +4,15 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
 // On cgroup v2 a parent still counts the OOM kills of a child that is gone. What it counts beyond its
-// present children, belongs to the container that has just exited, unless an earlier exit has claimed it.
+// present children belongs to the container that has just exited, unless an earlier exit has claimed it.
 // To claim a kill is to mark it as explained, so that no other container is blamed for it.
 
 // claimedKills is an attribute of a parent cgroup: how many kills in its removed children are
@@ -28,33 +28,18 @@ var claims = struct {
 
 // killsInRemovedChildren reads the parent first, so that a kill between the reads is not taken for a removed child's.
 func killsInRemovedChildren(parent string) uint64 {
-	kills, _ := oomKills(parent, true)
+	kills, _ := cgroup.OOMKillsIn(parent, true)
 	if kills == 0 {
 		return 0
 	}
 	children, _ := os.ReadDir(parent)
 	for _, child := range children {
 		if child.IsDir() {
-			present, _ := oomKills(filepath.Join(parent, child.Name()), true)
+			present, _ := cgroup.OOMKillsIn(filepath.Join(parent, child.Name()), true)
 			kills -= min(kills, present)
 		}
 	}
 	return kills
-}
-
-// oomKills reads a memory cgroup's counter.
-func oomKills(dir string, unified bool) (kills uint64, exists bool) {
-	file := "memory.oom_control"
-	if unified {
-		file = "memory.events"
-	}
-	text, err := os.ReadFile(filepath.Join(dir, file))
-	for line := range strings.Lines(string(text)) {
-		if count, found := strings.CutPrefix(line, "oom_kill "); found {
-			kills, _ = strconv.ParseUint(strings.TrimSpace(count), 10, 64)
-		}
-	}
-	return kills, err == nil
 }
 
 // claimKillsOfPresent marks as explained the kills in a cgroup that is about to be removed.

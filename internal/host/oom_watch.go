@@ -84,7 +84,7 @@ func (w *OOMWatch) Refresh() {
 			logrus.WithError(err).Debug("Only the daemon will watch this container for OOM kills")
 		}
 	}
-	kills, _ := oomKills(w.dir, w.unified)
+	kills, _ := cgroup.OOMKillsIn(w.dir, w.unified)
 	w.counted = max(w.counted, kills)
 }
 
@@ -98,8 +98,8 @@ func (w *OOMWatch) End(unexplainedKill bool) bool {
 		return false
 	}
 	w.closed = true
-	kills, exists := oomKills(w.dir, w.unified)
-	killed := max(kills, w.counted) > 0
+	kills, err := cgroup.OOMKillsIn(w.dir, w.unified)
+	exists, killed := err == nil, max(kills, w.counted) > 0
 	var suspected bool
 	switch parent := filepath.Dir(w.dir); {
 	case !w.unified:

@@ -96,3 +96,12 @@ func (g Group) OOMKills() (uint64, error) {
 	err := g.fields("memory", file, field{"oom_kill", &kills})
 	return kills, err
 }
+
+// OOMKillsIn is OOMKills for the memory cgroup in this directory.
+func OOMKillsIn(dir string, unified bool) (uint64, error) {
+	controller := "memory"
+	if unified {
+		controller = unifiedKey
+	}
+	return Group{dirs: map[string]string{controller: dir}}.OOMKills()
+}
