@@ -85,14 +85,20 @@ func TestATimedOutCreateIsJoinedByItsRetryOrElseUndone(t *testing.T) {
 	})
 }
 
+// podWithTimedOutCreate returns a pod in which the create of "app" goes on, though its caller has timed out.
+func podWithTimedOutCreate(t *testing.T, r *rig) (podID string) {
+	podID = r.runPod("pod")
+	r.delaying(time.Second, "Create")
+	ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+	defer cancel()
+	_, err := r.tryCreate(ctx, podID, "app", sleeper)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	return podID
+}
+
 func TestAContainerIsNotCommittedInAPodThatStoppedMeanwhile(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		podID := r.runPod("pod")
-		r.delaying(time.Second, "Create")
-		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
-		defer cancel()
-		_, err := r.tryCreate(ctx, podID, "app", sleeper)
-		require.ErrorIs(t, err, context.DeadlineExceeded)
+		podID := podWithTimedOutCreate(t, r)
 		require.NoError(t, r.tryStopPod(t.Context(), podID))
 		r.settle()
 		assert.Empty(t, r.containers())
@@ -155,12 +161,7 @@ func TestAHungInspectOfThePauseContainerDoesNotHoldUpAStop(t *testing.T) {
 
 func TestARetryGetsItsContainerAfterTheDaemonHasRestarted(t *testing.T) {
 	onBoth(t, func(t *testing.T, r *rig) {
-		podID := r.runPod("pod")
-		r.delaying(time.Second, "Create")
-		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
-		defer cancel()
-		_, err := r.tryCreate(ctx, podID, "app", sleeper)
-		require.ErrorIs(t, err, context.DeadlineExceeded)
+		podID := podWithTimedOutCreate(t, r)
 		for _, down := range []bool{false, true, false} {
 			r.daemon.SetDown(down)
 			time.Sleep(2 * time.Second)

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -106,7 +107,7 @@ func TestNamesAndLogPathsLeadNoWriteOutside(t *testing.T) {
 		assert.Equal(t, codes.InvalidArgument, status.Code(err), "%s: %v", path, err)
 		assert.ErrorContains(t, err, "log_path")
 	}
-	assert.Empty(t, glob(outside+"/*"))
+	assert.Empty(t, inventory.Glob(outside+"/*"))
 
 	_, err := pod.TryStart(func(config *runtimeapi.ContainerConfig) { config.Metadata.Name = strings.Repeat("n", maxName+1) })
 	requireCode(t, codes.InvalidArgument, err)

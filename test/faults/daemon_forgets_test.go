@@ -26,7 +26,7 @@ func TestExitThatTheDaemonForgot(t *testing.T) {
 
 	earliest := time.Now()
 	cues.signal("go")
-	n.waitUntil("the server to save the exit", func() bool { return len(glob(n.Server.Root+"/containers/*/*exit.json")) > 0 })
+	n.waitUntil("the server to save the exit", func() bool { return len(inventory.Glob(n.Server.Root+"/containers/*/*exit.json")) > 0 })
 	latest := time.Now()
 	if testbed.IsDocker() {
 		n.Ctr("tasks", "delete", c.ID)

@@ -30,7 +30,7 @@ func (n node) write(path string, content []byte) {
 // recordOf finds the file that describes a pod or a container. shelf is "pods" or "containers".
 func (n node) recordOf(shelf, id string) string {
 	n.t.Helper()
-	for _, path := range glob(filepath.Join(n.Server.Root, shelf, "*", "record")) {
+	for _, path := range inventory.Glob(filepath.Join(n.Server.Root, shelf, "*", "record")) {
 		if bytes.Contains(n.read(path), []byte(id)) {
 			return path
 		}

@@ -66,7 +66,7 @@ func TestSnapshotThatTheDaemonForgot(t *testing.T) {
 	n.Ctr("leases", "create", "--id", "collect")
 	n.Ctr("leases", "delete", "--sync", "collect")
 	latest := 0
-	for _, dir := range glob(snapshots + "*") {
+	for _, dir := range inventory.Glob(snapshots + "*") {
 		number, _ := strconv.Atoi(filepath.Base(dir))
 		latest = max(latest, number)
 	}
@@ -82,7 +82,7 @@ func TestShimWithATaskThatItCannotDelete(t *testing.T) {
 	pod.Start()
 	lost := pod.Start()
 	pid := n.pidOf(lost)
-	bundles := glob("/run/containerd/io.containerd.runtime.v2.task/*/" + lost.ID)
+	bundles := inventory.Glob("/run/containerd/io.containerd.runtime.v2.task/*/" + lost.ID)
 	require.Len(t, bundles, 1)
 
 	n.Server.Kill()

@@ -24,14 +24,14 @@ func TestCreateThatTheDaemonForgot(t *testing.T) {
 	steps := n.intercept()
 	pod := n.RunPod()
 	pod.Start()
-	known, cut := glob(dockerStateOf("*")), pod.ContainerConfig()
+	known, cut := inventory.Glob(dockerStateOf("*")), pod.ContainerConfig()
 	var forgotten []string
 	var bystander *testbed.Container
 	var stranger, secondDaemons string
 	strangersLease := strings.Repeat("5", 64)
 	create := func() error { return errorOf(n.createContainer(n.ctx(), pod, cut)) }
 	steps.killDaemonAfter(after(createStep(), cut.GetMetadata().GetName()), create, func() {
-		forgotten = slices.DeleteFunc(glob(dockerStateOf("*")), func(path string) bool { return slices.Contains(known, path) })
+		forgotten = slices.DeleteFunc(inventory.Glob(dockerStateOf("*")), func(path string) bool { return slices.Contains(known, path) })
 		bystander = pod.Create(testbed.Command("ls", "/image/bin/sh"), n.busyboxAt("/image"))
 		n.Ctr("leases", "create", "--id", strangersLease)
 		if testbed.IsDocker() {
@@ -100,7 +100,7 @@ func (n node) excuseForgottenCreates(most int, untold func(id string) bool) {
 		if slices.Contains(objects, "snapshot "+id) {
 			n.requireNoFileIn(n.upperDirOf(id))
 		}
-		mounts := glob("/var/lib/docker/rootfs/*/" + id)
+		mounts := inventory.Glob("/var/lib/docker/rootfs/*/" + id)
 		if slices.Contains(objects, "snapshot "+id+"-init-key") {
 			mounts = strings.Fields(n.Run("findmnt", "--noheadings", "--output=TARGET", "--options=upperdir="+n.upperDirOf(id+"-init-key")).Stdout)
 		}

@@ -24,7 +24,7 @@ func (n node) requireInterrupted(c *testbed.Container, start func() error) {
 		assert.NotEqual(n.t, running, end.GetState())
 	}
 	c.Pod.Remove()
-	assert.Empty(n.t, glob("/run/containerd/runc/*/"+c.ID, "/run/docker/runtime-runc/*/"+c.ID))
+	assert.Empty(n.t, inventory.Glob("/run/containerd/runc/*/"+c.ID, "/run/docker/runtime-runc/*/"+c.ID))
 }
 
 func TestHungStartIsInterrupted(t *testing.T) {

@@ -116,7 +116,7 @@ func (n node) waitGone(pid int) {
 // waitReaped outlasts a zombie, since a shim takes the time of an exit as it reaps.
 func (n node) waitReaped(pid int) {
 	n.t.Helper()
-	n.waitUntil(fmt.Sprint("the reaping of process ", pid), func() bool { return len(glob(fmt.Sprint("/proc/", pid))) == 0 })
+	n.waitUntil(fmt.Sprint("the reaping of process ", pid), func() bool { return len(inventory.Glob(fmt.Sprint("/proc/", pid))) == 0 })
 }
 
 // requireUntouched checks that a container is still that process, and can be entered.
@@ -243,13 +243,4 @@ func (n node) waitLines(c *testbed.Container, last int) {
 
 func logAs(path string) testbed.ContainerOption {
 	return func(config *runtimeapi.ContainerConfig) { config.LogPath = path }
-}
-
-func glob(patterns ...string) []string {
-	var paths []string
-	for _, pattern := range patterns {
-		matches, _ := filepath.Glob(pattern) // The patterns are well formed.
-		paths = append(paths, matches...)
-	}
-	return paths
 }

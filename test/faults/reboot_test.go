@@ -67,7 +67,7 @@ func (n node) reboot() {
 			_ = unix.Unmount(point, unix.MNT_DETACH) // It may have gone with its peer. Any that stays fails the removal below.
 		}
 	}
-	for _, path := range glob("/run/*") {
+	for _, path := range inventory.Glob("/run/*") {
 		require.NoError(n.t, os.RemoveAll(path))
 	}
 	for _, dir := range inventory.ContainerCgroups() {

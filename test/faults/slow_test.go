@@ -75,7 +75,7 @@ func TestCallsUnderWayOutlast(t *testing.T) {
 			}
 			plugin.waitCaught()
 			n.waitUntil("each call to be under way", func() bool {
-				return len(glob(cues.dir+"/s*")) == 3 && n.Registry.ActiveDownloads(layer) > 0
+				return len(inventory.Glob(cues.dir+"/s*")) == 3 && n.Registry.ActiveDownloads(layer) > 0
 			})
 
 			disturb(n, steps, c)

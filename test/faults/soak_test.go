@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/inventory"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -138,7 +139,7 @@ var inodeNumber = regexp.MustCompile(`:\[\d+\]$`)
 
 func (n node) descriptors() descriptors {
 	held := descriptors{}
-	for _, link := range glob(fmt.Sprintf("/proc/%d/fd/*", n.Server.Pid())) {
+	for _, link := range inventory.Glob(fmt.Sprintf("/proc/%d/fd/*", n.Server.Pid())) {
 		target, err := os.Readlink(link)
 		if err != nil {
 			continue

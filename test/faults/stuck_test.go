@@ -172,7 +172,7 @@ func (n node) deadMount(dir string) (revive func()) {
 func (n node) waitStuckOnDeadMount() {
 	n.t.Helper()
 	n.waitUntil("something to hang on the mount", func() bool {
-		for _, path := range glob("/proc/[0-9]*/task/*/wchan") {
+		for _, path := range inventory.Glob("/proc/[0-9]*/task/*/wchan") {
 			if waiting, _ := os.ReadFile(path); strings.HasPrefix(string(waiting), "fuse_") {
 				return true
 			}

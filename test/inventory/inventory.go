@@ -75,8 +75,8 @@ func take(t testing.TB, n *testbed.Node) []string {
 		"file":             PodFiles(n.Server.Root),
 		"process":          otherProcesses(n),
 		"server holds":     heldByProcess(n.Server.Pid()),
-		"layer or spool":   glob("/var/lib/docker/containers/*", "/var/lib/docker/image/*/layerdb/mounts/*"),
-		"cached CNI state": glob("/var/lib/cni/cache/results/*"),
+		"layer or spool":   Glob("/var/lib/docker/containers/*", "/var/lib/docker/image/*/layerdb/mounts/*"),
+		"cached CNI state": Glob("/var/lib/cni/cache/results/*"),
 	} {
 		for _, name := range names {
 			items = append(items, kind+": "+name)
@@ -164,14 +164,14 @@ func cgroupNames() []string {
 
 // ContainerCgroups are the children of the pods' cgroups, which are kubelet's.
 func ContainerCgroups() []string {
-	return slices.DeleteFunc(glob("/sys/fs/cgroup/kubepods/pod*/*", "/sys/fs/cgroup/*/kubepods/pod*/*"), func(path string) bool {
+	return slices.DeleteFunc(Glob("/sys/fs/cgroup/kubepods/pod*/*", "/sys/fs/cgroup/*/kubepods/pod*/*"), func(path string) bool {
 		info, err := os.Stat(path)
 		return err != nil || !info.IsDir()
 	})
 }
 
 // Leases lists the files of the addresses that are given out.
-func Leases() []string { return glob(LeaseDir + "/10.*") }
+func Leases() []string { return Glob(LeaseDir + "/10.*") }
 
 func podLinks(t testing.TB) []string {
 	links, err := net.Interfaces()
@@ -194,11 +194,12 @@ func HostPortRules(n *testbed.Node) []string {
 
 // PodFiles lists what pods have on disk, for a server with this root directory.
 func PodFiles(root string) []string {
-	return glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
+	return Glob(root+"/pods/*", root+"/containers/*", "/run/criserver/pods-*/*", "/run/criserver/containerd-*/*/*",
 		"/run/netns/*", "/run/containerd/io.containerd.runtime.v2.task/*/*", "/run/containerd/runc/*/*", "/run/containerd/s/*")
 }
 
-func glob(patterns ...string) []string {
+// Glob returns the paths that match any of the patterns.
+func Glob(patterns ...string) []string {
 	var paths []string
 	for _, pattern := range patterns {
 		matches, _ := filepath.Glob(pattern) // The patterns are well formed.

@@ -26,7 +26,7 @@ func (p Process) IsShim() bool {
 // Processes lists the node's live processes.
 func Processes() []Process {
 	var all []Process
-	for _, dir := range glob("/proc/[0-9]*") {
+	for _, dir := range Glob("/proc/[0-9]*") {
 		pid, _ := strconv.Atoi(filepath.Base(dir))
 		if p, alive := ReadProcess(pid); alive {
 			all = append(all, p)
@@ -63,7 +63,7 @@ func otherProcesses(n *testbed.Node) []string {
 // heldByProcess finds what lives on only because a process has it open: namespaces and deleted files.
 func heldByProcess(pid int) []string {
 	var held []string
-	for _, fd := range glob(fmt.Sprintf("/proc/%d/fd/*", pid)) {
+	for _, fd := range Glob(fmt.Sprintf("/proc/%d/fd/*", pid)) {
 		target, _ := os.Readlink(fd)
 		kind, _, _ := strings.Cut(target, ":")
 		if strings.HasSuffix(target, " (deleted)") || slices.Contains([]string{"/", "net", "ipc", "uts", "user", "mnt", "pid"}, kind) {
@@ -71,7 +71,7 @@ func heldByProcess(pid int) []string {
 		}
 	}
 	own, _ := os.Readlink("/proc/self/ns/net")
-	for _, link := range glob(fmt.Sprintf("/proc/%d/task/*/ns/net", pid)) {
+	for _, link := range Glob(fmt.Sprintf("/proc/%d/task/*/ns/net", pid)) {
 		if target, err := os.Readlink(link); err == nil && target != own {
 			held = append(held, "a thread in "+target)
 		}
