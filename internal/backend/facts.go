@@ -29,6 +29,8 @@ type Facts struct {
 	LayerDir string
 	// KeepsContainers reports whether containers outlive a restart of the daemon.
 	KeepsContainers bool
+	// PluginOn is set while containerd's own CRI plugin runs. It is never set on Docker.
+	PluginOn bool
 	// Handlers are the runtime handlers. The default has the empty name.
 	Handlers []Handler
 

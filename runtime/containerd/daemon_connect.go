@@ -35,7 +35,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	_, err = plugins.find(servicePlugins, "cri")
 	current := &connection{criPlugin: err == nil, handlers: map[string]backend.Handler{}}
 
-	facts := &backend.Facts{Version: version.Version, APIVersion: "v1", KeepsContainers: true, MountOptions: true}
+	facts := &backend.Facts{Version: version.Version, APIVersion: "v1", KeepsContainers: true, MountOptions: true, PluginOn: current.criPlugin}
 	for _, name := range slices.Sorted(maps.Keys(b.handlers)) {
 		handler := b.handlers[name]
 		snapshotter, err := plugins.find(containerdapi.SnapshotterPlugin, handler.Snapshotter)
