@@ -1,4 +1,4 @@
-// Package config reads the server's settings. A flag beats the file, and the file beats the defaults.
+// Package config reads the server's settings. A flag beats the files, a drop-in beats the main file, and that beats the defaults.
 //
 // Each setting is a pflag flag (flags.go). The file is a second way to set those flags: a key is a flag's
 // name, and its value goes through the flag's own parser, so both accept and refuse the same values.
@@ -14,8 +14,16 @@ const (
 
 // The pause modes.
 const (
-	PauseAuto   = "auto"
-	PauseAlways = "always"
+	PauseAuto    = "auto"
+	PauseAlways  = "always"
+	PauseMinimal = "minimal"
+)
+
+// The SELinux modes.
+const (
+	SELinuxAuto = "auto"
+	SELinuxOn   = "on"
+	SELinuxOff  = "off"
 )
 
 // The log formats.
@@ -30,6 +38,7 @@ const DefaultFile = "/etc/criserver/config.yaml"
 const (
 	defaultStreamingAddress = "127.0.0.1:0"
 	minSpoolSize            = 1 << 20
+	minLogLineSize          = 1 << 10
 	// defaultCNITimeout is kubelet's deadline for RunPodSandbox, so no plugin is killed while kubelet still waits for it.
 	defaultCNITimeout = 4 * time.Minute
 )
@@ -49,14 +58,21 @@ type Config struct {
 	ContainerdNamespace   string
 	ContainerdSnapshotter string
 	ContainerdHostsDirs   []string
-	RuntimeHandlers       map[string]Handler
+	VolatileLayers        bool
 	NRISocket             string
+
+	RuntimeHandlers       map[string]Handler
+	DefaultRuntimeHandler string
 
 	CNIBinDirs  []string
 	CNIConfDir  string
 	CNICacheDir string
 	CNITimeout  time.Duration
 	PodCIDRs    []string
+	// CNIConfTemplate is the path of a Go template.
+	CNIConfTemplate   string
+	UnprivilegedPorts bool
+	UnprivilegedPing  bool
 
 	PauseImage             string
 	Pause                  string
@@ -65,11 +81,26 @@ type Config struct {
 	AllowOtherCRIPods      bool
 	CDISpecDirs            []string
 
+	// DefaultUlimits have the form name=soft:hard. Rlimits decodes them.
+	DefaultUlimits                     []string
+	DeviceOwnershipFromSecurityContext bool
+	SELinux                            string
+	IgnoreImageVolumes                 bool
+	// MaxLogLineSize is zero for no limit.
+	MaxLogLineSize int64
+
 	PullProgressDeadline time.Duration
-	CredentialsFile      string
+	// CredentialsFile is for the pause image, and GlobalCredentialsFile for any image.
+	CredentialsFile       string
+	GlobalCredentialsFile string
+	// PinnedImages are image names, or prefixes that end in *.
+	PinnedImages          []string
+	DiscardUnpackedLayers bool
 
 	StreamingAddress string
 	MetricsAddress   string
+	Pprof            bool
+	TracingEndpoint  string
 	// DiskUsageBudget is a share of one core.
 	DiskUsageBudget float64
 	LogLevel        string
@@ -91,6 +122,11 @@ func Default() *Config {
 		ContainerdEndpoint:   "unix:///run/containerd/containerd.sock",
 		ContainerdNamespace:  "k8s.io",
 		ContainerdHostsDirs:  []string{"/etc/containerd/certs.d"},
+		VolatileLayers:       true,
+		UnprivilegedPorts:    true,
+		UnprivilegedPing:     true,
+		SELinux:              SELinuxAuto,
+		MaxLogLineSize:       16 << 10,
 		CNIBinDirs:           []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"},
 		CNIConfDir:           "/etc/cni/net.d",
 		CNICacheDir:          "/var/lib/cni/cache",

@@ -5,30 +5,67 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
 )
 
-// setFlags gives each key's value to the flag of that name, unless the command line has set it.
-func setFlags(settings *pflag.FlagSet, root *yaml.Node) error {
-	return eachEntry(root, func(key string, node *yaml.Node) error {
-		flag := settings.Lookup(key)
-		if flag == nil {
-			return unknownKey(key, visibleNames(settings))
+// applyFile gives each key's value to the flag of that name, unless the command line has set it.
+func (l *loading) applyFile(name string, isDropIn bool) error {
+	content, err := os.ReadFile(name)
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	root, err := parseYAML(name, content)
+	if root == nil {
+		return err
+	}
+	err = eachEntry(root, func(key string, node *yaml.Node) error {
+		if l.settings.Lookup(key) == nil {
+			return unknownKey(key, visibleNames(l.settings))
 		}
-		if flag.Changed {
-			// Check the value on a throwaway copy. A bad one would otherwise stop the server on the day the flag is removed.
-			flag = Default().flags().Lookup(key)
-		}
-		flag.Changed = true
-		if err := setValue(flag.Value, node); err != nil {
+		if err := l.applyKey(key, node, isDropIn); err != nil {
 			return fmt.Errorf("%s: %w", key, err)
+		}
+		if !l.settings.Changed(key) {
+			l.origins[key] = fmt.Sprintf("%s:%d", name, node.Line)
 		}
 		return nil
 	})
+	if located, failed := errors.AsType[lineError](err); failed {
+		return fmt.Errorf("%s:%d: %w", name, located.line, located)
+	}
+	return nil
+}
+
+func (l *loading) applyKey(key string, node *yaml.Node, isDropIn bool) error {
+	switch {
+	case key == handlersKey && isDropIn:
+		return l.mergeHandlers(node)
+	case l.settings.Changed(key):
+		// Check the value on a throwaway copy. A bad one would otherwise stop the server on the day the flag is removed.
+		return setValue(Default().flags().Lookup(key).Value, node)
+	}
+	return setValue(l.settings.Lookup(key).Value, node)
+}
+
+// mergeHandlers adds a drop-in's handlers to the others, so that two installers do not undo each other.
+// Each replaces an earlier file's handler of its name, but not the command line's.
+func (l *loading) mergeHandlers(node *yaml.Node) error {
+	var added handlers
+	if err := setValue(&added, node); err != nil {
+		return err
+	}
+	merged := map[string]Handler{}
+	for _, layer := range []map[string]Handler{l.config.RuntimeHandlers, added, l.flagHandlers} {
+		maps.Copy(merged, layer)
+	}
+	if len(merged) > 0 {
+		l.config.RuntimeHandlers = merged
+	}
+	return nil
 }
 
 func setValue(value pflag.Value, node *yaml.Node) error {
@@ -76,32 +113,6 @@ func setList(l *list, node *yaml.Node) error {
 		}
 	}
 	return nil
-}
-
-func setHandlers(h *handlers, node *yaml.Node) error {
-	return eachEntry(node, func(name string, entry *yaml.Node) error {
-		handler, err := decodeHandler(entry)
-		if err != nil {
-			return fmt.Errorf("%s: %w", name, err)
-		}
-		return h.add(name, handler)
-	})
-}
-
-func decodeHandler(node *yaml.Node) (Handler, error) {
-	if runtime, err := scalarText(node); err == nil {
-		return shortHandler(runtime), nil
-	}
-	var handler Handler
-	fields := map[string]*string{"type": &handler.Type, "binary": &handler.Binary, "snapshotter": &handler.Snapshotter}
-	err := eachEntry(node, func(key string, entry *yaml.Node) (err error) {
-		if fields[key] == nil {
-			return unknownKey(key, slices.Sorted(maps.Keys(fields)))
-		}
-		*fields[key], err = scalarText(entry)
-		return err
-	})
-	return handler, err
 }
 
 func unknownKey(key string, valid []string) error {

@@ -4,79 +4,97 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"path/filepath"
 
 	"github.com/spf13/pflag"
 )
 
-// Loader combines the defaults, the file and one command line.
+const handlersKey = "runtime-handlers"
+
+// Loader combines the defaults, the file, its drop-ins and one command line.
 type Loader struct {
 	commandLine *pflag.FlagSet
-	// settings are the flags of the command line that are bound to config.
-	settings *pflag.FlagSet
-	config   *Config
-	file     string
+	// given are the command line's settings, in order. Each Load sets them again, on new defaults.
+	given     []assignment
+	file, dir string
+}
+
+type assignment struct{ name, text string }
+
+// recorded is a flag's value that also keeps each text that it is set to.
+type recorded struct {
+	pflag.Value
+	name   string
+	loader *Loader
+}
+
+func (r recorded) Set(text string) error {
+	r.loader.given = append(r.loader.given, assignment{r.name, text})
+	return r.Value.Set(text)
 }
 
 // Bind adds a flag for every setting. Call Load once the flags are parsed.
 func Bind(commandLine *pflag.FlagSet) *Loader {
-	config := Default()
-	loader := &Loader{commandLine: commandLine, settings: config.flags(), config: config}
+	loader := &Loader{commandLine: commandLine}
 	commandLine.StringVar(&loader.file, "config", DefaultFile, "configuration `file`; the default may be absent, and \"\" reads none")
-	commandLine.AddFlagSet(loader.settings)
+	commandLine.StringVar(&loader.dir, "config-dir", "", "`directory` of *.yaml files that are read after it, or \"\" for none (default: "+dropInDir+" beside the file)")
+	Default().flags().VisitAll(func(flag *pflag.Flag) {
+		flag.Value = recorded{flag.Value, flag.Name, loader}
+		commandLine.AddFlag(flag)
+	})
 	bindCRIDockerd(commandLine)
 	return loader
 }
 
-// Load returns the effective configuration.
+// loading is one reading of the configuration.
+type loading struct {
+	config *Config
+	// settings are bound to config. Those of the command line are marked as changed.
+	settings     *pflag.FlagSet
+	flagHandlers map[string]Handler
+	// origins has the file and line of each key that a file has set.
+	origins map[string]string
+}
+
+// Load reads the files, and returns the effective configuration. Each call makes a new one.
 func (l *Loader) Load() (*Config, error) {
-	err := l.applyFile()
+	config := Default()
+	load := &loading{config: config, settings: config.flags(), origins: map[string]string{}}
+	for _, flag := range l.given {
+		if err := load.settings.Set(flag.name, flag.text); err != nil {
+			return nil, err
+		}
+	}
+	load.flagHandlers = maps.Clone(config.RuntimeHandlers)
+	if l.file != "" {
+		_, err := os.Stat(l.file)
+		if !errors.Is(err, fs.ErrNotExist) || l.commandLine.Changed("config") {
+			if err := load.applyFile(l.file, false); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if err := load.applyDropIns(l.dropInDir()); err != nil {
+		return nil, err
+	}
+	warnings, err := reviewCRIDockerd(l.commandLine)
 	if err != nil {
 		return nil, err
 	}
-	config := l.config
-	if config.Warnings, err = reviewCRIDockerd(l.commandLine); err != nil {
+	config.Warnings = append(config.Warnings, warnings...)
+	if err := load.review(); err != nil {
 		return nil, err
-	}
-	if host := os.Getenv("DOCKER_HOST"); host != "" && config.Backend == Docker && !l.settings.Changed("docker-endpoint") {
-		if config.DockerEndpoint, err = parseSocket(host); err != nil {
-			return nil, fmt.Errorf("DOCKER_HOST: %w", err)
-		}
-	}
-	if config.Backend == Docker && config.NRISocket != "" {
-		return nil, errors.New("nri-socket: NRI plugins need the containerd backend")
-	}
-	if len(config.CNIBinDirs) == 0 {
-		return nil, errors.New("cni-bin-dir: name at least one directory")
-	}
-	for backend, names := range usedOnlyBy {
-		for _, name := range names {
-			if flag := l.settings.Lookup(name); backend != config.Backend && flag.Value.String() != flag.DefValue {
-				config.Warnings = append(config.Warnings, fmt.Sprintf("%s has no effect on the %s backend", name, config.Backend))
-			}
-		}
 	}
 	return config, nil
 }
 
-func (l *Loader) applyFile() error {
-	if l.file == "" {
-		return nil
+func (l *Loader) dropInDir() string {
+	if l.commandLine.Changed("config-dir") || l.file == "" {
+		return l.dir
 	}
-	content, err := os.ReadFile(l.file)
-	if errors.Is(err, fs.ErrNotExist) && !l.commandLine.Changed("config") {
-		return nil
-	} else if err != nil {
-		return fmt.Errorf("read the configuration: %w", err)
-	}
-	root, err := parseYAML(l.file, content)
-	if root == nil {
-		return err
-	}
-	if located, failed := errors.AsType[lineError](setFlags(l.settings, root)); failed {
-		return fmt.Errorf("%s:%d: %w", l.file, located.line, located)
-	}
-	return nil
+	return filepath.Join(filepath.Dir(l.file), dropInDir)
 }
 
 // ExplainFlagError adds the nearest valid name to the error for an unknown flag.

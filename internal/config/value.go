@@ -43,6 +43,21 @@ func choice(target *string, valid ...string) pflag.Value {
 	})
 }
 
+// switchOrAuto takes any spelling of a boolean too, since YAML tools rewrite a bare on or off as true or false.
+func switchOrAuto(target *string) pflag.Value {
+	return text(target, "string", func(given string) (string, error) {
+		switch on, err := parseBool(given); {
+		case strings.EqualFold(given, SELinuxAuto):
+			return SELinuxAuto, nil
+		case err != nil:
+			return "", fmt.Errorf("%q is not one of auto, on, off", given)
+		case on:
+			return SELinuxOn, nil
+		}
+		return SELinuxOff, nil
+	})
+}
+
 func duration(target *time.Duration) pflag.Value {
 	return &scalar[time.Duration]{target, "duration", parseDuration, time.Duration.String}
 }
@@ -53,9 +68,11 @@ func boolVar(flags *pflag.FlagSet, target *bool, name, usage string) {
 
 // list is a pflag.Value that is comma-separated, and may be repeated. The first use replaces the default.
 type list struct {
-	target   *[]string
-	kind     string
-	parse    func(string) (string, error)
+	target *[]string
+	kind   string
+	parse  func(string) (string, error)
+	// key, if set, returns the part of an item that no other may share.
+	key      func(string) string
 	replaced bool
 }
 
@@ -80,6 +97,9 @@ func (l *list) Set(text string) error {
 
 func (l *list) add(item string) error {
 	parsed, err := l.parse(item)
+	if err == nil && l.key != nil && slices.ContainsFunc(*l.target, func(other string) bool { return l.key(other) == l.key(parsed) }) {
+		return fmt.Errorf("%s is given twice", l.key(parsed))
+	}
 	*l.target = append(*l.target, parsed)
 	return err
 }

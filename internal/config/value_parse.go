@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 	"github.com/distribution/reference"
@@ -80,6 +81,18 @@ func parseImage(given string) (string, error) {
 	return given, nil
 }
 
+// parseImagePattern takes an image's name, or the start of one followed by *.
+func parseImagePattern(given string) (string, error) {
+	prefix, isPrefix := strings.CutSuffix(given, "*")
+	if strings.Contains(prefix, "*") || isPrefix && strings.ContainsFunc(prefix, unicode.IsSpace) {
+		return "", fmt.Errorf("%q is not an image name, or the start of one followed by *, such as registry.k8s.io/*", given)
+	}
+	if isPrefix {
+		return given, nil
+	}
+	return parseImage(given)
+}
+
 func parseCIDR(given string) (string, error) {
 	if _, err := netip.ParsePrefix(given); err != nil {
 		return "", fmt.Errorf("%q is not an address range, such as 10.244.0.0/24", given)
@@ -127,13 +140,23 @@ func parseDuration(given string) (time.Duration, error) {
 	return parsed, nil
 }
 
-func parseSpoolSize(given string) (int64, error) {
+func parseSpoolSize(given string) (int64, error) { return parseSize(given, minSpoolSize) }
+
+// parseLogLineSize takes -1, which is containerd's way to say "no limit", as well as 0.
+func parseLogLineSize(given string) (int64, error) {
+	if given == "0" || given == "-1" {
+		return 0, nil
+	}
+	return parseSize(given, minLogLineSize)
+}
+
+func parseSize(given string, least int64) (int64, error) {
 	quantity, err := resource.ParseQuantity(given)
 	if err != nil {
 		return 0, fmt.Errorf("%q is not a size, such as 64Mi or 1Gi", given)
 	}
-	if quantity.CmpInt64(minSpoolSize) < 0 || quantity.CmpInt64(math.MaxInt64) >= 0 {
-		return 0, fmt.Errorf("%q is out of range: give at least %s, and a unit such as Mi", given, formatSize(minSpoolSize))
+	if quantity.CmpInt64(least) < 0 || quantity.CmpInt64(math.MaxInt64) >= 0 {
+		return 0, fmt.Errorf("%q is out of range: give at least %s, and a unit such as Mi", given, formatSize(least))
 	}
 	return quantity.Value(), nil
 }
