@@ -101,23 +101,11 @@ func firstStatus(pod *corev1.Pod) corev1.ContainerStatus {
 	return pod.Status.ContainerStatuses[0]
 }
 
-func (c *cluster) waitNodeReady(want corev1.ConditionStatus) {
-	c.t.Helper()
-	waitFor(c, "the node's Ready to be "+string(want), nodePath, func(node *corev1.Node) error {
-		for _, condition := range node.Status.Conditions {
-			if condition.Type == corev1.NodeReady && condition.Status == want {
-				return nil
-			}
-		}
-		return fmt.Errorf("its conditions are %v", node.Status.Conditions)
-	})
-}
-
 // waitBody waits until a URL gives a body that contains the text.
 func (c *cluster) waitBody(url, text string) {
 	c.t.Helper()
 	testbed.Eventually(c.t, fmt.Sprintf("%q from %s", text, url), func() error {
-		body, err := c.plane.fetch(context.Background(), url)
+		body, err := c.plane.Fetch(context.Background(), url)
 		if err == nil && !strings.Contains(string(body), text) {
 			return fmt.Errorf("it gives %.500q", body)
 		}

@@ -88,7 +88,7 @@ func testHostPort(c *cluster) {
 	c.runPod("host-port", "containers: [{name: main, image: NGINX, ports: [{containerPort: 80, hostPort: 18080}]}]")
 	c.waitBody(url, "hello")
 	c.kubectl("delete", "pod", "host-port")
-	_, err := c.plane.fetch(context.Background(), url)
+	_, err := c.plane.Fetch(context.Background(), url)
 	assert.ErrorContains(c.t, err, "connection refused")
 }
 

@@ -65,8 +65,8 @@ func testStartWithoutDaemon(c *cluster, kubelet *testbed.Process) {
 	c.Server.Restart()
 
 	kubelet.Start()
-	c.waitNodeReady(corev1.ConditionFalse)
+	c.plane.WaitNodeReady(c.t, corev1.ConditionFalse)
 	c.Daemon.Start()
-	c.waitNodeReady(corev1.ConditionTrue)
+	c.plane.WaitNodeReady(c.t, corev1.ConditionTrue)
 	c.assertUntouched(pods, "daemon-back")
 }

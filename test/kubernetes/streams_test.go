@@ -63,7 +63,7 @@ func testPortForward(c *cluster) {
 	for i, protocol := range testbed.Protocols {
 		port := strconv.Itoa(18090 + i)
 		url := "http://127.0.0.1:" + port
-		c.StartProcess("port-forward-"+string(protocol), c.plane.answers(url),
+		c.StartProcess("port-forward-"+string(protocol), c.plane.Answers(url),
 			fmt.Sprint("KUBECTL_PORT_FORWARD_WEBSOCKETS=", protocol == testbed.WebSocket), "kubectl", "port-forward", "--address=127.0.0.1", "port-forward", port+":80")
 		c.waitBody(url, "hello")
 	}
