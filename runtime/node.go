@@ -71,6 +71,9 @@ func (s *Service) learn(facts *backend.Facts) error {
 		return err
 	}
 	s.node.driverConflict.Store(nil)
+	if err := s.resolver.Confine.SELinux.CheckDaemon(facts); err != nil {
+		return err
+	}
 	s.daemon.SetFacts(facts)
 	err := s.changeNode(func(n *statev1.Node) {
 		n.CgroupDriver = cmp.Or(facts.CgroupDriver, n.CgroupDriver)

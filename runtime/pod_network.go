@@ -17,7 +17,7 @@ func (s *Service) connectPod(ctx context.Context, attempt *lifecycle.Attempt, p 
 	v := p.View()
 	if v.paths().Net != "" {
 		attempt.Stage("waiting for CNI ADD")
-		if err := s.system.setSysctls(v.paths(), v.defaultSysctls()); err != nil {
+		if err := s.system.setSysctls(v.paths(), s.defaultSysctls(v)); err != nil {
 			return err
 		}
 		if err := s.addToNetwork(ctx, p); err != nil {

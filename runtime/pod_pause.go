@@ -63,7 +63,7 @@ func (s *Service) createAndStartPause(ctx context.Context, v *podView, created c
 		return pauseProcess{}, err
 	}
 	ref := s.pauseRef(v)
-	request.Ref, request.Labels = ref, s.pauseLabels(v)
+	request.Ref, request.Labels, request.Sysctls = ref, s.pauseLabels(v), s.guestSysctls(v)
 	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
 		return pauseProcess{}, fmt.Errorf("create the pause container: %w", err)
 	}

@@ -111,7 +111,7 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	if record.CgroupParent, err = spec.CgroupParent(record.CgroupDriver, config.GetLinux().GetCgroupParent()); err != nil {
 		return nil, err
 	}
-	labels, err := confine.PodLabels(security.GetSelinuxOptions())
+	labels, err := s.resolver.Confine.SELinux.PodLabels(security.GetSelinuxOptions())
 	record.ProcessLabel, record.MountLabel = labels.Process, labels.Mount
 	return record, err
 }

@@ -2,17 +2,45 @@ package runtime
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"strings"
 
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-const pingGroups = "net.ipv4.ping_group_range"
+const (
+	firstOpenPort = "net.ipv4.ip_unprivileged_port_start"
+	pingGroups    = "net.ipv4.ping_group_range"
+	noGroups      = "1 0"
+)
 
 // defaultSysctls let an unprivileged process ping and bind low ports, as under Docker and containerd 2.
-func (v *podView) defaultSysctls() map[string]string {
-	return map[string]string{"net.ipv4.ip_unprivileged_port_start": "0", pingGroups: v.hostGroups(0, math.MaxInt32)}
+// Where that is switched off they hold the kernel's defaults, because Docker allows both by itself
+// (withCommonOptions in moby's daemon/oci_linux.go).
+func (s *Service) defaultSysctls(v *podView) map[string]string {
+	sysctls := map[string]string{firstOpenPort: "0", pingGroups: v.hostGroups(0, math.MaxInt32)}
+	if s.options.NoUnprivilegedPorts {
+		sysctls[firstOpenPort] = "1024"
+	}
+	if s.options.NoUnprivilegedPing {
+		sysctls[pingGroups] = noGroups
+	}
+	return sysctls
+}
+
+// guestSysctls are for a sandboxed runtime, whose kernel our own writes do not reach.
+func (s *Service) guestSysctls(v *podView) map[string]string {
+	sysctls := map[string]string{}
+	if v.paths().Net != "" {
+		sysctls = s.defaultSysctls(v)
+	}
+	asked := v.GetConfig().GetLinux().GetSysctls()
+	for name := range asked {
+		delete(sysctls, strings.ReplaceAll(name, "/", "."))
+	}
+	maps.Copy(sysctls, asked)
+	return sysctls
 }
 
 // askedSysctls returns the request's sysctls as we must write them from outside the pod.
@@ -40,7 +68,7 @@ func (v *podView) hostGroups(first, last uint32) string {
 	if v.paths().User != "" {
 		mapping := v.security().GetNamespaceOptions().GetUsernsOptions().GetGids()[0]
 		if last = min(last, mapping.GetLength()-1); first > last {
-			return "1 0" // No group.
+			return noGroups
 		}
 		first, last = first+mapping.GetHostId(), last+mapping.GetHostId()
 	}

@@ -48,6 +48,9 @@ type Options struct {
 	CreateMissingHostPaths bool
 	// CreateHostPathsUnder lists the trees in which a missing host path is made even without CreateMissingHostPaths.
 	CreateHostPathsUnder []string
+	Containers           spec.Settings
+	// NoUnprivilegedPorts and NoUnprivilegedPing leave a pod with the kernel's defaults, under which those take a capability.
+	NoUnprivilegedPorts, NoUnprivilegedPing bool
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
 	// NRISocket switches NRI on.
@@ -119,6 +122,7 @@ func newService(options Options, system system) (*Service, error) {
 	s.resolver, err = spec.NewResolver(spec.Options{
 		DaemonName: s.traits.Name, Facts: s.daemon.Facts, Images: options.Images, ImageFiles: s.backend,
 		CreateMissingHostPaths: options.CreateMissingHostPaths, CreateHostPathsUnder: options.CreateHostPathsUnder,
+		Settings: options.Containers,
 	})
 	if err != nil {
 		return nil, err

@@ -42,6 +42,7 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		Namespace:   settings.ContainerdNamespace,
 		Owner:       dirs.root,
 		Snapshotter: settings.ContainerdSnapshotter,
+		SyncLayers:  !settings.VolatileLayers,
 		RunDir:      dirs.ownRun("containerd"),
 		Handlers:    handlers,
 		HostsDirs:   settings.ContainerdHostsDirs,

@@ -36,6 +36,10 @@ type Facts struct {
 
 	MountOptions              bool
 	UserNamespacesHostNetwork bool
+	// ForcesImageVolumes is set where the daemon gives each VOLUME of an image a volume, whatever it is asked.
+	ForcesImageVolumes bool
+	// IgnoresSELinux is set where the daemon would not apply SELinux labels.
+	IgnoresSELinux bool
 	// Lacks says, one sentence each, what this daemon cannot offer and what would.
 	Lacks []string
 	// Incomplete is set if a handler did not answer its probe in time. The core then asks again.

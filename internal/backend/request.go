@@ -3,6 +3,7 @@ package backend
 import (
 	"syscall"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -45,7 +46,9 @@ type Process struct {
 	User *runtimeapi.LinuxContainerUser
 	// Resources is never nil, and holds only what this node can apply. Zero means unset.
 	Resources *runtimeapi.LinuxContainerResources
-	Security  Security
+	// Rlimits also hold for the commands that are run in the container. A limit that is not listed is the daemon's.
+	Rlimits  []specs.POSIXRlimit
+	Security Security
 }
 
 // Security is the confinement that the core resolved.
@@ -70,11 +73,13 @@ type Profile struct {
 
 // Pause is the request for a pause container. It has a read-only root and no log, and gains no
 // privileges. It makes the pod's PID namespace, unless the pod uses the node's. The core sets sysctls
-// and writes the pod's files; only a sandboxed runtime needs the sysctls passed on.
+// and writes the pod's files.
 type Pause struct {
 	Process
 	// Mounts are the pod's files and /dev/shm, for a runtime that takes them from its sandbox.
 	Mounts []*runtimeapi.Mount
+	// Sysctls are the pod's own and the node's defaults, for a sandboxed runtime to set in its own kernel.
+	Sysctls map[string]string
 }
 
 // Container is the request for a workload container. From Config a backend itself honours tty, stdin,
@@ -94,6 +99,8 @@ type Container struct {
 	JoinID     string
 	JoinPID    int
 	StopSignal syscall.Signal
+	// DeviceUID and DeviceGID own the nodes of Config.Devices. Zero keeps the one that the host's node has.
+	DeviceUID, DeviceGID uint32
 }
 
 // Layout is what the links in a container's image mean for its mounts.

@@ -24,7 +24,7 @@ type Container struct {
 // Container resolves all of a valid request that does not depend on the pod's processes. It touches the
 // mounts' sources, so it hangs where one does. It calls stage before each step that may be slow.
 func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.ContainerConfig, stage func(string)) (*Container, error) {
-	security := config.GetLinux().GetSecurityContext()
+	settings, security := r.options.Settings, config.GetLinux().GetSecurityContext()
 	stage("reading its image")
 	image, err := r.options.Images.Resolve(ctx, config.GetImage().GetImage())
 	if err != nil {
@@ -42,6 +42,15 @@ func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.Co
 	if c.Resources, err = r.Limits.Fit(config.GetLinux().GetResources()); err != nil {
 		return nil, err
 	}
+	if len(settings.Rlimits) > 0 {
+		// The probe is made each time, because fs.nr_open may have been raised.
+		if c.Rlimits, err = ProbeRlimitCeilings().Fit(settings.Rlimits); err != nil {
+			return nil, err
+		}
+	}
+	if settings.DeviceOwnership {
+		c.DeviceUID, c.DeviceGID = uint32(security.GetRunAsUser().GetValue()), uint32(security.GetRunAsGroup().GetValue())
+	}
 	if c.Security, err = r.Confine.Container(security, pod.SELinux); err != nil {
 		return nil, err
 	}
@@ -54,11 +63,22 @@ func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.Co
 	if err != nil {
 		return nil, err
 	}
-	if c.Layout, err = r.links.Lay(ctx, image, pod.Mounts, resolved); err != nil {
+	if c.Layout, err = r.links.Lay(ctx, r.withVolumesInForce(image), pod.Mounts, resolved); err != nil {
 		return nil, err
 	}
 	c.Mounts, c.StatusMounts = mounts.ArrangeIn(c.Layout, pod.Mounts, resolved), statusMounts(config.GetMounts(), resolved)
 	return c, nil
+}
+
+// withVolumesInForce returns the image without the VOLUMEs that are to be ignored. Where the daemon
+// makes them anyway they stay, because the pod's mounts must still be laid out around them.
+func (r *Resolver) withVolumesInForce(image *backend.Image) *backend.Image {
+	if !r.options.Settings.IgnoreImageVolumes || r.options.Facts().ForcesImageVolumes {
+		return image
+	}
+	without := *image
+	without.Config.Volumes = nil
+	return &without
 }
 
 func (r *Resolver) mounts(ctx context.Context, pod Pod, asked []*runtimeapi.Mount, mountLabel string) ([]*runtimeapi.Mount, error) {

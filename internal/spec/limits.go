@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -31,7 +30,7 @@ type Limits struct {
 // ProbeLimits looks at this node.
 func ProbeLimits() Limits {
 	node := Limits{Unified: cgroup.Unified(), Hugepages: cgroup.HasController("hugetlb"), Swap: cgroup.HasSwap(), LeastOOMScore: -1000}
-	if held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_SYS_RESOURCE, 0, 0, 0); err != nil || held == 0 {
+	if !mayRaiseLimits() {
 		own, _ := os.ReadFile("/proc/self/oom_score_adj")
 		node.LeastOOMScore, _ = strconv.ParseInt(strings.TrimSpace(string(own)), 10, 64)
 	}

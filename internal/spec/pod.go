@@ -62,7 +62,7 @@ func CgroupParent(driver, asked string) (string, error) {
 	return filepath.Base(asked), nil
 }
 
-// Pause resolves a pod's pause container. The core adds its Ref and Labels.
+// Pause resolves a pod's pause container. The core adds its Ref, Labels and Sysctls.
 func (r *Resolver) Pause(ctx context.Context, pod Pod) (*backend.Pause, error) {
 	image, err := r.options.Images.Pause(ctx, pod.Handler)
 	if err != nil {

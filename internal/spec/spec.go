@@ -5,6 +5,7 @@ package spec
 import (
 	"context"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -29,6 +30,16 @@ type Options struct {
 	// CreateMissingHostPaths and CreateHostPathsUnder are the settings of those names.
 	CreateMissingHostPaths bool
 	CreateHostPathsUnder   []string
+	Settings               Settings
+}
+
+// Settings are the operator's choices for every container. The zero value is the default.
+type Settings struct {
+	Rlimits []specs.POSIXRlimit
+	// DeviceOwnership gives a container's host devices to the user and group of its security context.
+	DeviceOwnership    bool
+	IgnoreImageVolumes bool
+	SELinux            confine.SELinuxMode
 }
 
 // A Resolver resolves requests for one node.
@@ -43,7 +54,7 @@ type Resolver struct {
 
 // NewResolver looks at what the kernel offers.
 func NewResolver(options Options) (*Resolver, error) {
-	node, err := confine.Probe()
+	node, err := confine.Probe(options.Settings.SELinux)
 	if err != nil {
 		return nil, err
 	}

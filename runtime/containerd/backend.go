@@ -42,6 +42,8 @@ type Options struct {
 	Owner string
 	// Snapshotter serves the handlers that name none.
 	Snapshotter string
+	// SyncLayers mounts writable layers without the volatile option.
+	SyncLayers bool
 	// RunDir, on /run, is the backend's own. It need not exist yet.
 	RunDir string
 	// Handlers are the runtime handlers. One with the empty name replaces the default.

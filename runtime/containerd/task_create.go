@@ -49,7 +49,7 @@ func (b *Backend) createTask(ctx context.Context, c *container, s *settings, roo
 			err = errors.New("another container of the pod is still being started or deleted")
 			return true
 		}
-		request.Rootfs = mount.ToProto(withMountLabel(withoutSync(rootfs), s.mountLabel))
+		request.Rootfs = mount.ToProto(withMountLabel(b.withoutSync(rootfs), s.mountLabel))
 		reply, err = b.api.Tasks.Create(ctx, request)
 		leave(err == nil)
 		tries++

@@ -44,7 +44,7 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 	if err != nil {
 		return "", err
 	}
-	mounts, err := b.addDevices(d, request, c)
+	mounts, err := b.addDevices(ctx, d, request, c)
 	if err != nil {
 		return "", err
 	}

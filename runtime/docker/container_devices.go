@@ -2,6 +2,7 @@ package docker
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -20,17 +21,12 @@ import (
 )
 
 // addDevices adds host and CDI devices. It returns the container's mounts with those that CDI adds.
-func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *backend.Container) ([]*runtimeapi.Mount, error) {
-	for _, asked := range c.Config.GetDevices() {
-		// Docker would notice only at the start. A directory stands for the devices in it.
-		if info, err := os.Stat(asked.GetHostPath()); err != nil || info.Mode()&(os.ModeDevice|os.ModeDir) == 0 {
-			return nil, errclass.Invalid.Errorf("devices: host_path %s is not a device", asked.GetHostPath())
+func (b *Backend) addDevices(ctx context.Context, d *daemon, request *container.CreateRequest, c *backend.Container) ([]*runtimeapi.Mount, error) {
+	models := filepath.Join(c.Ref.Dir, "devices")
+	for i, asked := range c.Config.GetDevices() {
+		if err := addHostDevice(ctx, request.HostConfig, c, asked, filepath.Join(models, "host-"+strconv.Itoa(i))); err != nil {
+			return nil, err
 		}
-		request.HostConfig.Devices = append(request.HostConfig.Devices, container.DeviceMapping{
-			PathOnHost:        asked.GetHostPath(),
-			PathInContainer:   backend.DeviceOf(asked).Destination,
-			CgroupPermissions: backend.DeviceOf(asked).Permissions,
-		})
 	}
 	names, err := ocispec.CDIDeviceNames(c.Config)
 	if err != nil || len(names) == 0 {
@@ -49,7 +45,7 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 
 	mounts, beyond := cdiMounts(edits, c.Mounts)
 	if beyond = cmp.Or(beyond, beyondEngineAPI(edits)); beyond == "" {
-		return mounts, addDeviceNodes(request.HostConfig, edits.Linux, filepath.Join(c.Ref.Dir, "devices"))
+		return mounts, addDeviceNodes(request.HostConfig, edits.Linux, models)
 	}
 	if len(d.info.CDISpecDirs) == 0 {
 		return nil, d.tooOld("CDI_devices: a spec with "+beyond, "Docker 28.2, Docker 25 with its cdi feature on")
@@ -59,6 +55,26 @@ func (b *Backend) addDevices(d *daemon, request *container.CreateRequest, c *bac
 	}
 	request.HostConfig.DeviceRequests = []container.DeviceRequest{{Driver: "cdi", DeviceIDs: names}}
 	return c.Mounts, nil
+}
+
+// addHostDevice uses models, which it makes in dir, for a device that is to have another owner than on the host.
+func addHostDevice(ctx context.Context, host *container.HostConfig, c *backend.Container, asked *runtimeapi.Device, dir string) error {
+	device := backend.DeviceOf(asked)
+	// Docker would notice only at the start. A directory stands for the devices in it.
+	if info, err := os.Stat(device.HostPath); err != nil || info.Mode()&(os.ModeDevice|os.ModeDir) == 0 {
+		return errclass.Invalid.Errorf("devices: host_path %s is not a device", device.HostPath)
+	}
+	if c.DeviceUID == 0 && c.DeviceGID == 0 {
+		host.Devices = append(host.Devices, container.DeviceMapping{
+			PathOnHost: device.HostPath, PathInContainer: device.Destination, CgroupPermissions: device.Permissions,
+		})
+		return nil
+	}
+	edits := &specs.Spec{Linux: &specs.Linux{Resources: &specs.LinuxResources{}}}
+	if err := ocispec.AddDevices(ctx, edits, c, asked); err != nil {
+		return err
+	}
+	return addDeviceNodes(host, edits.Linux, dir)
 }
 
 // cdiEdits returns what the devices add to an empty container.
@@ -118,12 +134,12 @@ func cdiMounts(edits *specs.Spec, mounts []*runtimeapi.Mount) (merged []*runtime
 // addDeviceNodes makes a model of each node in dir: Docker copies a device's numbers, mode and owner from a host path.
 func addDeviceNodes(host *container.HostConfig, edits *specs.Linux, dir string) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return fmt.Errorf("CDI_devices: %w", err)
+		return fmt.Errorf("make a directory for device nodes: %w", err)
 	}
 	for i, device := range edits.Devices {
 		model := filepath.Join(dir, strconv.Itoa(i))
 		if err := makeNode(model, device); err != nil {
-			return fmt.Errorf("CDI_devices: make a node for %s: %w", device.Path, err)
+			return fmt.Errorf("make a node for the device %s: %w", device.Path, err)
 		}
 		mapping := container.DeviceMapping{PathOnHost: model, PathInContainer: device.Path}
 		for _, rule := range edits.Resources.Devices {

@@ -51,7 +51,7 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 		return nil, unsupported("the image's ENV", "Docker cannot leave out its variable that has no name")
 	}
 	resources := engineResources(p.Resources)
-	resources.CgroupParent = d.cgroupParent(p.Pod)
+	resources.CgroupParent, resources.Ulimits = d.cgroupParent(p.Pod), ulimits(p.Rlimits)
 
 	labels := map[string]string{}
 	maps.Copy(labels, p.Labels)
@@ -119,7 +119,7 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 
 	sysctls := pause.Pod.Config.GetLinux().GetSysctls()
 	if !d.runsOnHost(pause.Pod.Handler) {
-		host.Sysctls = sysctls
+		host.Sysctls = pause.Sysctls
 	}
 	namespaces := namespaceOptions(pause.Pod)
 	if namespaces.GetNetwork() == runtimeapi.NamespaceMode_NODE {

@@ -3,8 +3,10 @@ package docker
 import (
 	"cmp"
 	"context"
+	"strings"
 
 	"github.com/docker/docker/api/types/container"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -33,6 +35,16 @@ func engineResources(r *runtimeapi.LinuxContainerResources) container.Resources 
 		}
 	}
 	return resources
+}
+
+// ulimits beat those of daemon.json, name by name. Unlimited, the largest number, becomes Docker's -1.
+func ulimits(rlimits []specs.POSIXRlimit) []*container.Ulimit {
+	var translated []*container.Ulimit
+	for _, limit := range rlimits {
+		name := strings.ToLower(strings.TrimPrefix(limit.Type, "RLIMIT_"))
+		translated = append(translated, &container.Ulimit{Name: name, Soft: int64(limit.Soft), Hard: int64(limit.Hard)})
+	}
+	return translated
 }
 
 // Update implements backend.Containers.

@@ -32,6 +32,9 @@ func (d *daemon) describe(imageDir string) *backend.Facts {
 		KeepsContainers: d.info.LiveRestoreEnabled,
 		MountOptions:    true,
 	}
+	// No request or setting keeps an image's VOLUMEs out of a container (merge in moby's daemon/commit.go).
+	facts.ForcesImageVolumes = true
+	facts.IgnoresSELinux = d.securityOption("selinux") == ""
 	standard := d.handler(d.info.DefaultRuntime)
 	standard.Name = ""
 	facts.Handlers = []backend.Handler{standard}
@@ -53,7 +56,7 @@ func (d *daemon) describe(imageDir string) *backend.Facts {
 	lacks(len(d.info.CDISpecDirs) == 0, "CDI devices that have hooks need Docker 28.2, or Docker 25 with its cdi feature on.")
 	lacks(!d.has(apiImageMounts), "Image volumes need Docker 28.")
 	lacks(d.spellsOutLayerNames(), "Image volumes at paths of more than about 40 bytes need Docker 29.1.4.")
-	lacks(selinux.GetEnabled() && d.securityOption("selinux") == "", "SELinux confines containers only with selinux-enabled in daemon.json.")
+	lacks(selinux.GetEnabled() && facts.IgnoresSELinux, "SELinux confines containers only with selinux-enabled in daemon.json.")
 	lacks(!d.info.LiveRestoreEnabled, "Pods outlive a restart of Docker only with live-restore in daemon.json.")
 	return facts
 }

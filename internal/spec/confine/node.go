@@ -5,6 +5,7 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/apparmor"
 	"github.com/containerd/containerd/v2/pkg/cap"
+	"github.com/opencontainers/selinux/go-selinux"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -15,15 +16,17 @@ type Node struct {
 	// Held are the capabilities that we have, and so the most that a container can get.
 	Held     []string
 	AppArmor bool
+	SELinux  SELinux
 }
 
 // Probe looks at this node.
-func Probe() (Node, error) {
+func Probe(mode SELinuxMode) (Node, error) {
 	held, err := cap.Current()
 	if err != nil {
 		return Node{}, fmt.Errorf("read our own capabilities: %w", err)
 	}
-	return Node{Held: held, AppArmor: apparmor.HostSupports()}, nil
+	node := Node{Held: held, AppArmor: apparmor.HostSupports(), SELinux: SELinux{Mode: mode, InKernel: selinux.GetEnabled()}}
+	return node, node.SELinux.CheckKernel()
 }
 
 // Pause resolves the confinement of a pod's pause container, which needs no capability.

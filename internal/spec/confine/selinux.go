@@ -9,10 +9,45 @@ import (
 	"github.com/opencontainers/selinux/go-selinux/label"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// Labels are SELinux labels. They are empty on a node without SELinux, where no label has a meaning.
+// SELinuxMode is the setting selinux. Any value but these two is auto: on where it can be.
+type SELinuxMode string
+
+// The modes.
+const (
+	SELinuxOn  SELinuxMode = "on"
+	SELinuxOff SELinuxMode = "off"
+)
+
+// SELinux decides whether new pods get labels. A pod keeps its own, for later containers too, if the mode changes.
+type SELinux struct {
+	Mode     SELinuxMode
+	InKernel bool
+}
+
+// CheckKernel fails if SELinux is required, and the kernel lacks it.
+func (s SELinux) CheckKernel() error {
+	if s.Mode == SELinuxOn && !s.InKernel {
+		return errclass.WrongState.Errorf("selinux is on, but this node's kernel has SELinux disabled or lacks it (enable it, or set selinux to auto)")
+	}
+	return nil
+}
+
+// CheckDaemon fails if SELinux is required, and the daemon would not apply it.
+func (s SELinux) CheckDaemon(facts *backend.Facts) error {
+	if s.Mode == SELinuxOn && facts.IgnoresSELinux {
+		return errclass.WrongState.Errorf(`selinux is on, but Docker has SELinux off (set "selinux-enabled": true in daemon.json and restart Docker, or set selinux to auto)`)
+	}
+	return nil
+}
+
+// initLabels reads the node's policy. Tests replace it, so that they need no kernel with SELinux.
+var initLabels = label.InitLabels
+
+// Labels are SELinux labels. They are empty where SELinux is absent or switched off.
 type Labels struct{ Process, Mount string }
 
 // levels counts the pods at each level, because pods may ask for the same one and the library keeps a set.
@@ -22,8 +57,11 @@ var levels = struct {
 }{pods: map[string]int{}}
 
 // PodLabels returns a pod's labels, at a level that no other pod has unless options name one. Release them with the pod.
-func PodLabels(options *runtimeapi.SELinuxOption) (Labels, error) {
-	process, mount, err := label.InitLabels(nil)
+func (s SELinux) PodLabels(options *runtimeapi.SELinuxOption) (Labels, error) {
+	if s.Mode == SELinuxOff || !s.InKernel {
+		return Labels{}, nil
+	}
+	process, mount, err := initLabels(nil)
 	if err != nil {
 		return Labels{}, fmt.Errorf("choose an SELinux level: %w", err)
 	}

@@ -16,17 +16,26 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// addDevices adds host devices. A directory stands for every device below it.
-func addDevices(ctx context.Context, spec *specs.Spec, devices []*runtimeapi.Device) error {
+// AddDevices adds host devices of a container. A directory stands for every device below it.
+func AddDevices(ctx context.Context, spec *specs.Spec, container *backend.Container, devices ...*runtimeapi.Device) error {
 	for _, asked := range devices {
-		source, err := filepath.EvalSymlinks(asked.GetHostPath())
+		device := backend.DeviceOf(asked)
+		spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(other specs.LinuxDevice) bool { return other.Path == device.Destination })
+		before := len(spec.Linux.Devices)
+		source, err := filepath.EvalSymlinks(device.HostPath)
 		if err == nil {
-			destination := backend.DeviceOf(asked).Destination
-			spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(other specs.LinuxDevice) bool { return other.Path == destination })
-			err = oci.WithDevices(source, destination, backend.DeviceOf(asked).Permissions)(ctx, nil, nil, spec)
+			err = oci.WithDevices(source, device.Destination, device.Permissions)(ctx, nil, nil, spec)
 		}
 		if err != nil {
-			return errclass.Invalid.Errorf("devices: host_path %q: %w", asked.GetHostPath(), err)
+			return errclass.Invalid.Errorf("devices: host_path %q: %w", device.HostPath, err)
+		}
+		for i := before; i < len(spec.Linux.Devices); i++ {
+			if container.DeviceUID != 0 {
+				spec.Linux.Devices[i].UID = new(container.DeviceUID)
+			}
+			if container.DeviceGID != 0 {
+				spec.Linux.Devices[i].GID = new(container.DeviceGID)
+			}
 		}
 	}
 	return nil

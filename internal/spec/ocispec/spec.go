@@ -50,7 +50,7 @@ func (n Node) Pause(ctx context.Context, pause *backend.Pause, sandboxed bool) (
 		addNamespace(spec, specs.PIDNamespace, "")
 	}
 	if sandboxed {
-		spec.Linux.Sysctl = pod.Config.GetLinux().GetSysctls()
+		spec.Linux.Sysctl = pause.Sysctls
 		if pod.Namespaces.UTS != "" {
 			spec.Hostname = pod.Hostname
 		}
@@ -103,7 +103,7 @@ func (n Node) Container(ctx context.Context, container *backend.Container, mount
 			addNamespace(spec, specs.CgroupNamespace, "")
 		}
 	}
-	if err := addDevices(ctx, spec, config.GetDevices()); err != nil {
+	if err := AddDevices(ctx, spec, container, config.GetDevices()...); err != nil {
 		return nil, err
 	}
 	annotate(spec, map[string]string{
@@ -135,6 +135,7 @@ func (n Node) base(ctx context.Context, process *backend.Process, mounts []*runt
 		Cwd:         path.Join("/", process.WorkingDir),
 		User:        user(process.User),
 		OOMScoreAdj: &oomScore,
+		Rlimits:     slices.Clone(process.Rlimits),
 	}
 	spec.Linux.CgroupsPath = n.cgroupsPath(pod, process.Ref.Key)
 	SetResources(spec.Linux.Resources, process.Resources)

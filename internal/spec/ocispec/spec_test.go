@@ -119,10 +119,10 @@ func TestCDISpecsAreReadForEachContainer(t *testing.T) {
 }
 
 func TestOnlyASandboxedPauseIsToldHostnameAndSysctls(t *testing.T) {
-	pause := &backend.Pause{Process: request().Process}
+	pause := &backend.Pause{Process: request().Process, Sysctls: map[string]string{"net.core.somaxconn": "9"}}
 	pause.Pod.Hostname = "web"
 	pause.Pod.Config = &runtimeapi.PodSandboxConfig{Linux: &runtimeapi.LinuxPodSandboxConfig{
-		Sysctls: map[string]string{"net.core.somaxconn": "9"}, Resources: &runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 5},
+		Resources: &runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 5},
 	}}
 	plain, err := Node{Namespace: "k8s.io"}.Pause(t.Context(), pause, false)
 	require.NoError(t, err)
