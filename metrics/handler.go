@@ -3,6 +3,7 @@ package metrics
 import (
 	"io"
 	"net/http"
+	"net/http/pprof"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -23,9 +24,11 @@ type Sources struct {
 	Ready func() error
 	// Config returns the settings in effect, as JSON.
 	Config func() ([]byte, error)
+	// Pprof serves Go's profiles too.
+	Pprof bool
 }
 
-// Handler serves /metrics, /metrics/cadvisor, /healthz, /readyz and /configz.
+// Handler serves /metrics, /metrics/cadvisor, /healthz, /readyz, /configz and, if asked to, /debug/pprof/.
 func (m *Metrics) Handler(sources Sources) http.Handler {
 	node, cadvisor := prometheus.NewRegistry(), prometheus.NewRegistry()
 	node.MustRegister(nodeCollector{sources})
@@ -45,6 +48,12 @@ func (m *Metrics) Handler(sources Sources) http.Handler {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(config)
 	})
+	if sources.Pprof {
+		mux.HandleFunc("/debug/pprof/", pprof.Index)
+		mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+		mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+		mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	}
 	return mux
 }
 

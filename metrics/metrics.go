@@ -25,6 +25,7 @@ type Metrics struct {
 	cniTime     *prometheus.HistogramVec
 	pullTime    *prometheus.HistogramVec
 	connected   prometheus.Gauge
+	configured  prometheus.Gauge
 	reconnects  prometheus.Counter
 	oomKills    prometheus.Counter
 	logsWritten prometheus.Counter
@@ -56,6 +57,9 @@ func New() *Metrics {
 		pullTime:   histogram("image_pull_duration_seconds", "Time taken by image pulls.", []float64{0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900}, "result"),
 		connected: factory.NewGauge(prometheus.GaugeOpts{
 			Name: prefix + "daemon_connected", Help: "1 while the daemon is connected, else 0.",
+		}),
+		configured: factory.NewGauge(prometheus.GaugeOpts{
+			Name: prefix + "config_last_reload_successful", Help: "0 if the configuration was refused when it was last read, else 1.",
 		}),
 		reconnects:  counter("daemon_reconnects_total", "Connections to the daemon after the first."),
 		oomKills:    counter("oom_kills_total", "Containers that ended for lack of memory."),
@@ -94,10 +98,17 @@ func (m *Metrics) DaemonConnected(connected bool) {
 		m.reconnects.Inc()
 	}
 	m.isConnected, m.wasConnected = connected, m.wasConnected || connected
-	if connected {
-		m.connected.Set(1)
+	setBool(m.connected, connected)
+}
+
+// ConfigLoaded records whether the configuration was accepted when it was last read.
+func (m *Metrics) ConfigLoaded(accepted bool) { setBool(m.configured, accepted) }
+
+func setBool(gauge prometheus.Gauge, value bool) {
+	if value {
+		gauge.Set(1)
 	} else {
-		m.connected.Set(0)
+		gauge.Set(0)
 	}
 }
 

@@ -11,11 +11,9 @@ import (
 )
 
 func configureLog(settings *config.Config) error {
-	level, err := logrus.ParseLevel(settings.LogLevel)
-	if err != nil {
+	if err := setLogLevel(settings); err != nil {
 		return err
 	}
-	logrus.SetLevel(level)
 	if settings.LogFormat == config.JSON {
 		logrus.SetFormatter(&logrus.JSONFormatter{TimestampFormat: time.RFC3339Nano})
 	} else {
@@ -25,6 +23,14 @@ func configureLog(settings *config.Config) error {
 		logrus.Warn(warning)
 	}
 	return nil
+}
+
+func setLogLevel(settings *config.Config) error {
+	level, err := logrus.ParseLevel(settings.LogLevel)
+	if err == nil {
+		logrus.SetLevel(level)
+	}
+	return err
 }
 
 // reportFatal prints the error that ends the process: as a plain line, unless the log format is JSON.

@@ -56,7 +56,7 @@ func newRootCommand() *cobra.Command {
 		if err := configureLog(settings); err != nil {
 			return err
 		}
-		return serve(command.Context(), settings)
+		return serve(command.Context(), loader, settings)
 	}
 	root.AddCommand(newConfigCommand(loader), newCheckCommand(loader))
 	return root

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/sirupsen/logrus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -27,8 +28,11 @@ import (
 
 // server is every part of a running criserver.
 type server struct {
-	settings *config.Config
-	dirs     directories
+	loader *config.Loader
+	// settings are those of the start. effective follows each reload.
+	settings  *config.Config
+	effective atomic.Pointer[config.Config]
+	dirs      directories
 
 	store           *state.Store
 	criListeners    []net.Listener

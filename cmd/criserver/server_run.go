@@ -32,12 +32,15 @@ const (
 )
 
 // serve runs the server until ctx ends.
-func serve(ctx context.Context, settings *config.Config) error {
-	// cri-dockerd's unit sends SIGHUP to reload, and a log reader may go away: neither may end a node's runtime.
-	// Catch them, and do not ignore them: the CNI plugins that we run would inherit an ignored signal.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGPIPE)
+func serve(ctx context.Context, loader *config.Loader, settings *config.Config) error {
+	// A log reader may go away, which must not end a node's runtime. Catch the signal, and do not
+	// ignore it: the CNI plugins that we run would inherit that.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	reloads := make(chan os.Signal, 1)
+	signal.Notify(reloads, syscall.SIGHUP)
 
-	s := &server{settings: settings}
+	s := &server{loader: loader, settings: settings}
+	s.effective.Store(settings)
 	defer s.close()
 	if err := s.claim(ctx); err != nil {
 		return err
@@ -45,10 +48,14 @@ func serve(ctx context.Context, settings *config.Config) error {
 	if err := s.assemble(ctx); err != nil {
 		return err
 	}
-	return s.run(ctx)
+	return s.run(ctx, reloads)
 }
 
-func (s *server) run(ctx context.Context) error {
+func (s *server) run(ctx context.Context, reloads <-chan os.Signal) error {
+	tracing, err := s.startTracing(ctx)
+	if err != nil {
+		return err
+	}
 	// Any part that stops by itself stops the whole server.
 	failure := make(firstFailure, 1)
 
@@ -59,6 +66,8 @@ func (s *server) run(ctx context.Context) error {
 	workers.Go(func() { s.cni.Run(workersCtx) })
 	workers.Go(func() { s.stats.Run(workersCtx) })
 	workers.Go(func() { failure.report("runtime", s.runtime.Run(workersCtx)) })
+	s.metrics.ConfigLoaded(true)
+	go s.reloadOn(ctx, reloads)
 
 	go func() { failure.report("streaming server", s.streams.Serve(s.runtime.Streaming())) }()
 	if s.metricsListener != nil {
@@ -67,7 +76,7 @@ func (s *server) run(ctx context.Context) error {
 		go func() { failure.report("metrics server", web.Serve(s.metricsListener)) }()
 		logrus.WithField("address", s.metricsListener.Addr().String()).Info("Serving metrics")
 	}
-	cri := grpc.NewServer(rpc.ServerOptions(s.metrics.UnaryInterceptor(), s.metrics.StreamInterceptor())...)
+	cri := grpc.NewServer(append(rpc.ServerOptions(s.metrics.UnaryInterceptor(), s.metrics.StreamInterceptor()), tracing...)...)
 	runtimeapi.RegisterRuntimeServiceServer(cri, s.runtime)
 	runtimeapi.RegisterImageServiceServer(cri, s.images)
 	for _, listener := range s.criListeners {
@@ -76,7 +85,6 @@ func (s *server) run(ctx context.Context) error {
 	}
 	notifySystemd(daemon.SdNotifyReady)
 
-	var err error
 	select {
 	case <-ctx.Done():
 	case err = <-failure:
@@ -108,7 +116,10 @@ func (f firstFailure) report(part string, err error) {
 
 func (s *server) newMetricsServer() *http.Server {
 	return &http.Server{
-		Handler:           s.metrics.Handler(metrics.Sources{Pods: s.runtime.Pods, Stats: s.stats, Ready: s.runtime.Ready, Config: s.settings.JSON}),
+		Handler: s.metrics.Handler(metrics.Sources{
+			Pods: s.runtime.Pods, Stats: s.stats, Ready: s.runtime.Ready, Pprof: s.settings.Pprof,
+			Config: func() ([]byte, error) { return s.effective.Load().JSON() },
+		}),
 		ReadHeaderTimeout: httpHeaderTimeout,
 		IdleTimeout:       httpIdleTimeout,
 	}

@@ -2,6 +2,7 @@ package config
 
 import (
 	"encoding/json"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -10,6 +11,7 @@ import (
 	"time"
 	"unicode/utf16"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -164,11 +166,54 @@ func TestFileErrorsNameTheLineAndTheFix(t *testing.T) {
 		"metrics-bind-addr: 9344":                      `is not a host and port`,
 		"pod-infra-container-image: Pause:3.10":        `is not an image name`,
 		"nri-socket: /run/nri.sock":                    `NRI plugins need the containerd backend`,
+		"\nnri-socket: /run/nri.sock":                  `config.yaml:2: nri-socket: NRI plugins need`,
+		"default-ulimits:\n- core=0\n- files=1":        `config.yaml:3: default-ulimits: "files=1" is not a limit such as`,
+		"default-ulimits: nofile=9:8":                  `config.yaml:1: default-ulimits: "nofile=9:8" is not a limit`,
+		"default-ulimits: [core=-2]":                   `config.yaml:1: default-ulimits: "core=-2" has a negative limit`,
+		"default-ulimits:\n- core=0\n- CORE=1":         `config.yaml:3: default-ulimits: core is given twice`,
+		"selinux: enforcing":                           `config.yaml:1: selinux: "enforcing" is not one of auto, on, off`,
+		"max-log-line-size: 16":                        `config.yaml:1: max-log-line-size: "16" is out of range: give at least 1Ki`,
+		"pinned-images:\n- a*b":                        `config.yaml:2: pinned-images: "a*b" is not an image name, or the start`,
+		"pinned-images:\n- Pause":                      `config.yaml:2: pinned-images: "Pause" is not an image name`,
+		"global-credentials-file: a.json":              `config.yaml:1: global-credentials-file: "a.json" is not an absolute path`,
+		"cni-conf-template: a.tmpl":                    `config.yaml:1: cni-conf-template: "a.tmpl" is not an absolute path`,
+		"default-runtime-handler: a b":                 `config.yaml:1: default-runtime-handler: "a b" is not a name`,
+		"tracing-endpoint: http://a:4317":              `config.yaml:1: tracing-endpoint: "http://a:4317" is not a host and port`,
+		"\npprof: true":                                `config.yaml:2: pprof: it is served on the metrics listener`,
 		"container-runtime-endpoint: tcp://[::1]:3735": `use unix:///absolute/path`,
 	} {
 		_, err := load(t, file)
 		assert.ErrorContains(t, err, want, "%q", file)
 	}
+}
+
+func TestEveryBooleanRefusesABadValueAtItsLine(t *testing.T) {
+	checked := 0
+	Default().flags().VisitAll(func(flag *pflag.Flag) {
+		if flag.Value.Type() == "bool" {
+			_, err := load(t, "\n"+flag.Name+": maybe")
+			assert.ErrorContains(t, err, "config.yaml:2: "+flag.Name+`: "maybe" is not true or false`)
+			checked++
+		}
+	})
+	assert.NotZero(t, checked)
+}
+
+func TestPeersSpellingsAreTaken(t *testing.T) {
+	config := mustLoad(t, "default-ulimits: [nofile=4096:8192, RLIMIT_MEMLOCK = unlimited, core=0:-1]\nselinux: false\nmax-log-line-size: -1")
+	assert.Equal(t, []specs.POSIXRlimit{
+		{Type: "RLIMIT_NOFILE", Soft: 4096, Hard: 8192},
+		{Type: "RLIMIT_MEMLOCK", Soft: math.MaxUint64, Hard: math.MaxUint64},
+		{Type: "RLIMIT_CORE", Hard: math.MaxUint64},
+	}, config.Rlimits())
+	assert.Equal(t, SELinuxOff, config.SELinux)
+	assert.Zero(t, config.MaxLogLineSize)
+	assert.Equal(t, config, mustLoad(t, printed(t, config)))
+}
+
+func TestASettingThatDockerIgnoresNamesItsOwn(t *testing.T) {
+	assert.Equal(t, []string{`containerd-snapshotter has no effect on the docker backend: set "storage-driver" in daemon.json`},
+		mustLoad(t, "containerd-snapshotter: zfs").Warnings)
 }
 
 func TestOverriddenValueMustStillBeValid(t *testing.T) {

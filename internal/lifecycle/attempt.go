@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/tracing"
 )
 
 var errUnclaimed = errors.New("no caller came back for it")
@@ -16,6 +17,7 @@ type Attempt struct {
 	names  *Names
 	digest string
 	undos  []func(context.Context)
+	spans  *tracing.Stages
 	// wake tells AwaitCaller that callers or noRetry changed.
 	wake chan struct{}
 	done chan struct{}
@@ -29,8 +31,9 @@ type Attempt struct {
 	err     error
 }
 
-// Stage names the slow step that comes next. A caller that times out is told of it.
+// Stage names the slow step that comes next. A caller that times out is told of it, and a trace shows it as a span.
 func (a *Attempt) Stage(stage string) {
+	a.spans.Next(stage)
 	a.names.mu.Lock()
 	defer a.names.mu.Unlock()
 	a.stage = stage
@@ -69,8 +72,11 @@ func (a *Attempt) AwaitCaller() error {
 // run leaves nothing behind after an error or a panic.
 func (a *Attempt) run(ctx context.Context, create func(*Attempt) (string, error)) (id string, err error) {
 	defer errclass.Recover(&err) // For a panic in the undo.
+	a.spans = tracing.NewStages(ctx, "preparing it")
 	defer func() {
+		a.spans.End(err)
 		if err != nil {
+			defer tracing.Span(ctx, "undoing it")(nil)
 			for _, undo := range slices.Backward(a.undos) {
 				undo(ctx)
 			}

@@ -77,6 +77,7 @@ func (t *Table[R, V, O]) create(ctx context.Context, attempt *Attempt, build fun
 	if err != nil {
 		return "", err
 	}
+	attempt.Stage("being saved")
 	if err := attempt.AwaitCaller(); err != nil {
 		return "", err
 	}

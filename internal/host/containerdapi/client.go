@@ -25,6 +25,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/host/shim"
+	"github.com/criserver/criserver/internal/tracing"
 )
 
 // SnapshotterPlugin is the type of containerd's snapshotter plugins.
@@ -90,7 +91,8 @@ func New(address Address, observe backend.Observer) (*Client, error) {
 }
 
 func (c *Client) interceptCall(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	began := time.Now()
+	began, operation := time.Now(), method[strings.LastIndexByte(method, '.')+1:]
+	endSpan := tracing.Span(ctx, "containerd "+operation)
 	err := invoke(c.Scope(ctx), method, request, reply, conn, options...)
 	if deadline, limited := ctx.Deadline(); err != nil && limited && time.Until(deadline) < 10*time.Millisecond {
 		// The daemon's or the shim's copy of the deadline passed just before ours. They word that in
@@ -98,8 +100,9 @@ func (c *Client) interceptCall(ctx context.Context, method string, request, repl
 		<-ctx.Done()
 		err = status.FromContextError(ctx.Err()).Err()
 	}
+	endSpan(err)
 	// A wait lasts as long as a process, which says nothing about the daemon's speed.
-	if operation := method[strings.LastIndexByte(method, '.')+1:]; c.observe != nil && operation != "Tasks/Wait" {
+	if c.observe != nil && operation != "Tasks/Wait" {
 		c.observe(operation, time.Since(began), err)
 	}
 	return err

@@ -58,7 +58,7 @@ type Report struct{ Findings []Finding }
 func Run(ctx context.Context, node Node) *Report {
 	r := &Report{}
 	for _, warning := range node.Config.Warnings {
-		r.add("configuration", Warning, "Remove the setting.", "%s", warning)
+		r.add("configuration", Warning, "Remove it, or do as this says.", "%s", warning)
 	}
 	facts := r.daemon(ctx, node)
 	r.cgroups(node)

@@ -1,0 +1,59 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/config"
+)
+
+// reloadOn reads the configuration again at each signal, until ctx ends.
+func (s *server) reloadOn(ctx context.Context, signals <-chan os.Signal) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-signals:
+		}
+		err := s.reload()
+		s.metrics.ConfigLoaded(err == nil)
+		if err != nil {
+			logrus.WithError(err).Error("The configuration was not reloaded, and the former one stays in effect")
+		} else {
+			logrus.Info("Reloaded the configuration")
+		}
+	}
+}
+
+// reload applies all of the settings that can change, or none of them.
+func (s *server) reload() error {
+	next, err := s.loader.Load()
+	if err != nil {
+		return err
+	}
+	former := s.effective.Load()
+	if next.Backend != former.Backend {
+		// The handlers were checked for the other backend.
+		return fmt.Errorf("backend is now %s, and changing it takes a restart", next.Backend)
+	}
+	effective, needRestart := former.Reloaded(next)
+	if err := s.apply(effective); err != nil {
+		return err
+	}
+	s.effective.Store(effective)
+	for _, warning := range effective.Warnings {
+		logrus.Warn(warning)
+	}
+	if len(needRestart) > 0 {
+		logrus.Warnf("Restart criserver to apply the change of %s", strings.Join(needRestart, ", "))
+	}
+	return nil
+}
+
+func (s *server) apply(settings *config.Config) error {
+	return setLogLevel(settings)
+}
