@@ -1,10 +1,12 @@
 package image
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/distribution/reference"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -53,6 +55,14 @@ func parseName(text string) (name, error) {
 	}
 	parsed.reference, parsed.registry = named.String(), reference.Domain(named)
 	return parsed, nil
+}
+
+// matches reports whether an image has this name. The zero name matches none.
+func (n name) matches(image *backend.Image) bool {
+	if n.reference == "" {
+		return n.id != "" && strings.HasPrefix(strings.TrimPrefix(image.ID, idPrefix), strings.TrimPrefix(n.id, idPrefix))
+	}
+	return slices.Contains(image.RepoTags, n.reference) || slices.Contains(image.RepoDigests, n.reference)
 }
 
 // parseReference checks the length first. The library runs its regular expression before its own check,

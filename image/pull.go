@@ -41,45 +41,17 @@ func (s *Service) PullImage(ctx context.Context, request *runtimeapi.PullImageRe
 }
 
 func (s *Service) pullRequested(ctx context.Context, key pullKey, hint string) (*backend.Image, error) {
-	if key.reference == s.pause.reference && key.credentials == (backend.Credentials{}) {
-		// kubeadm pulls the pause image with no login, ahead of the first pod. Use the one in the credentials file.
-		return s.pullPause(ctx, key.handler)
+	for _, pause := range []name{s.pause, s.formerPause} {
+		if key.reference == pause.reference && key.credentials == (backend.Credentials{}) {
+			// kubeadm pulls the pause image with no login, ahead of the first pod. Use the one in the credentials file.
+			return s.pullPause(ctx, pause, key.handler)
+		}
 	}
 	image, err := s.pull(ctx, key)
 	if err != nil {
 		return nil, fmt.Errorf("pull %s: %w%s", key.reference, err, hint)
 	}
 	return image, nil
-}
-
-// Pause returns the pause image, and pulls it if it is absent. The store is asked each time, because anyone may remove it.
-func (s *Service) Pause(ctx context.Context, handler string) (*backend.Image, error) {
-	return guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) {
-		image, err := s.find(ctx, s.pause)
-		if err == nil || errclass.NotFound.Ignore(err) != nil || s.pause.reference == "" {
-			return image, err
-		}
-		return s.pullPause(ctx, handler)
-	})
-}
-
-func (s *Service) pullPause(ctx context.Context, handler string) (*backend.Image, error) {
-	credentials, err := fileCredentials(ctx, s.options.CredentialsFile, s.pause.registry)
-	if err != nil {
-		return nil, errclass.WrongState.Errorf("pull the pause image %s: %w", s.pause.reference, err)
-	}
-	image, err := s.pull(ctx, pullKey{s.pause.reference, handler, credentials})
-	if err == nil {
-		return image, nil
-	}
-	advice := " (--pod-infra-container-image names it; if its registry needs a login, put one in --image-credentials-file)"
-	switch {
-	case ctx.Err() != nil, s.options.Link.Err() != nil:
-		advice = ""
-	case credentials != backend.Credentials{}:
-		advice = fmt.Sprintf(" (--pod-infra-container-image names it; the login came from --image-credentials-file %s)", s.options.CredentialsFile)
-	}
-	return nil, fmt.Errorf("pull the pause image %s: %w%s", s.pause.reference, err, advice)
 }
 
 // pull must be called inside guarded. If the daemon's connection breaks, that cancels every caller, which ends the download.

@@ -27,6 +27,8 @@ type Options struct {
 	// PauseImage is pinned, and is pulled with the login in CredentialsFile, if that is set.
 	PauseImage      string
 	CredentialsFile string
+	// FormerPauseImage, if set, stands in for PauseImage while the node has it and lacks that.
+	FormerPauseImage string
 	// StallTimeout is how long a pull may wait on a silent registry. Zero means for ever.
 	StallTimeout time.Duration
 	// LayerTotals returns, from memory, what the containers' writable layers use. It may be nil.
@@ -40,9 +42,10 @@ type Service struct {
 	runtimeapi.UnimplementedImageServiceServer
 
 	options Options
-	pause   name
-	pulls   pulls
-	usage   usage
+	// formerPause is the zero name if nothing may stand in for pause.
+	pause, formerPause name
+	pulls              pulls
+	usage              usage
 }
 
 // New returns a service. It does not need the daemon.
@@ -51,13 +54,19 @@ func New(options Options) (*Service, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--pod-infra-container-image: %w", err)
 	}
+	var formerPause name
+	if options.FormerPauseImage != "" {
+		if formerPause, err = parseName(options.FormerPauseImage); err != nil {
+			return nil, fmt.Errorf("the former pause image: %w", err)
+		}
+	}
 	if options.LayerTotals == nil {
 		options.LayerTotals = func() (uint64, uint64) { return 0, 0 }
 	}
 	if options.ObservePull == nil {
 		options.ObservePull = func(time.Duration, error) {}
 	}
-	return &Service{options: options, pause: pause}, nil
+	return &Service{options: options, pause: pause, formerPause: formerPause}, nil
 }
 
 // guarded runs all of one call that needs the daemon under one Guard. Guard refuses new calls while the
@@ -91,14 +100,23 @@ func (s *Service) find(ctx context.Context, wanted name) (*backend.Image, error)
 	return nil, errclass.NotFound.Errorf("image %q is not on this node", wanted.text)
 }
 
-// findSpec returns nil for an absent image.
-func (s *Service) findSpec(ctx context.Context, spec *runtimeapi.ImageSpec) (*backend.Image, error) {
+// findSpec returns nil for an absent image. pause is the name to describe it with.
+func (s *Service) findSpec(ctx context.Context, spec *runtimeapi.ImageSpec) (image *backend.Image, pause name, err error) {
 	wanted, err := s.parseSpec(spec)
 	if err != nil {
-		return nil, err
+		return nil, name{}, err
 	}
-	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.find(ctx, wanted) })
-	return image, errclass.NotFound.Ignore(err)
+	pause = s.pause
+	err = s.options.Link.Guard(ctx, func(ctx context.Context) (err error) {
+		if image, err = s.find(ctx, wanted); err == nil && s.formerPause.matches(image) {
+			_, pause, err = s.findPause(ctx)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, name{}, errclass.NotFound.Ignore(err)
+	}
+	return image, pause, nil
 }
 
 func (s *Service) parseSpec(spec *runtimeapi.ImageSpec) (name, error) {
@@ -145,11 +163,11 @@ func (s *Service) StreamImages(request *runtimeapi.StreamImagesRequest, stream g
 
 func (s *Service) list(ctx context.Context, filter *runtimeapi.ImageFilter) ([]*runtimeapi.Image, error) {
 	if filter.GetImage().GetImage() != "" {
-		image, err := s.findSpec(ctx, filter.GetImage())
+		image, pause, err := s.findSpec(ctx, filter.GetImage())
 		if image == nil {
 			return nil, err
 		}
-		return []*runtimeapi.Image{s.describe(image)}, nil
+		return []*runtimeapi.Image{s.describe(image, pause)}, nil
 	}
 	if err := s.checkHandler(filter.GetImage().GetRuntimeHandler()); err != nil {
 		return nil, err
@@ -158,9 +176,10 @@ func (s *Service) list(ctx context.Context, filter *runtimeapi.ImageFilter) ([]*
 	if err != nil {
 		return nil, err
 	}
+	pause := s.pauseAmong(stored)
 	images := make([]*runtimeapi.Image, len(stored))
 	for i, image := range stored {
-		images[i] = s.describe(image)
+		images[i] = s.describe(image, pause)
 	}
 	return images, nil
 }
@@ -176,7 +195,7 @@ func (s *Service) listStore(ctx context.Context) ([]*backend.Image, error) {
 
 // ImageStatus describes an image. An absent one gives an empty answer.
 func (s *Service) ImageStatus(ctx context.Context, request *runtimeapi.ImageStatusRequest) (*runtimeapi.ImageStatusResponse, error) {
-	image, err := s.findSpec(ctx, request.GetImage())
+	image, pause, err := s.findSpec(ctx, request.GetImage())
 	if err != nil {
 		return nil, err
 	}
@@ -184,7 +203,7 @@ func (s *Service) ImageStatus(ctx context.Context, request *runtimeapi.ImageStat
 	if image == nil {
 		return response, nil
 	}
-	response.Image = s.describe(image)
+	response.Image = s.describe(image, pause)
 	if request.GetVerbose() {
 		// This is where containerd and CRI-O put the configuration, so templates for crictl carry over.
 		var info struct {
@@ -235,14 +254,14 @@ func (s *Service) remove(ctx context.Context, wanted name) error {
 	return nil
 }
 
-func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
+func (s *Service) describe(image *backend.Image, pause name) *runtimeapi.Image {
 	described := &runtimeapi.Image{
 		Id:          image.ID,
 		RepoTags:    image.RepoTags,
 		RepoDigests: image.RepoDigests,
 		Size:        image.Size,
 		Spec:        &runtimeapi.ImageSpec{Image: image.ID},
-		Pinned:      image.Pinned || s.isPause(image),
+		Pinned:      image.Pinned || pause.matches(image),
 	}
 	user, _, _ := strings.Cut(image.Config.User, ":")
 	if uid, err := strconv.ParseInt(user, 10, 64); err == nil {
@@ -251,11 +270,4 @@ func (s *Service) describe(image *backend.Image) *runtimeapi.Image {
 		described.Username = user
 	}
 	return described
-}
-
-func (s *Service) isPause(image *backend.Image) bool {
-	if s.pause.reference == "" {
-		return strings.HasPrefix(strings.TrimPrefix(image.ID, idPrefix), strings.TrimPrefix(s.pause.id, idPrefix))
-	}
-	return slices.Contains(image.RepoTags, s.pause.reference) || slices.Contains(image.RepoDigests, s.pause.reference)
 }

@@ -48,7 +48,7 @@ func TestImageUser(t *testing.T) {
 	for user, want := range map[string]*runtimeapi.Image{
 		"": {}, "0": {Uid: &runtimeapi.Int64Value{}}, "1002:www": {Uid: &runtimeapi.Int64Value{Value: 1002}}, "www:1003": {Username: "www"},
 	} {
-		got := service.describe(&backend.Image{Config: ocispec.ImageConfig{User: user}})
+		got := service.describe(&backend.Image{Config: ocispec.ImageConfig{User: user}}, service.pause)
 		assert.Equal(t, want.GetUid(), got.GetUid(), user)
 		assert.Equal(t, want.GetUsername(), got.GetUsername(), user)
 	}
@@ -58,7 +58,7 @@ func TestPauseIsPinnedInAnySpelling(t *testing.T) {
 	for pause, pinned := range map[string]bool{"web": true, "web:3" + someDigest: true, someID: true, "web:3": false} {
 		service, err := New(Options{PauseImage: pause})
 		require.NoError(t, err)
-		assert.Equal(t, pinned, service.describe(someImage).GetPinned(), pause)
+		assert.Equal(t, pinned, service.describe(someImage, service.pause).GetPinned(), pause)
 	}
 	_, err := New(Options{PauseImage: "Pause"})
 	require.ErrorContains(t, err, "--pod-infra-container-image")

@@ -124,13 +124,14 @@ func (s *server) assemble(ctx context.Context) error {
 	s.closers = append(s.closers, logs.Close)
 
 	s.images, err = image.New(image.Options{
-		Store:           daemon,
-		Link:            daemonState,
-		PauseImage:      settings.PauseImage,
-		CredentialsFile: settings.CredentialsFile,
-		StallTimeout:    settings.PullProgressDeadline,
-		LayerTotals:     s.stats.LayerTotals,
-		ObservePull:     s.metrics.ObservePull,
+		Store:            daemon,
+		Link:             daemonState,
+		PauseImage:       settings.PauseImage,
+		FormerPauseImage: settings.FormerPauseImage,
+		CredentialsFile:  settings.CredentialsFile,
+		StallTimeout:     settings.PullProgressDeadline,
+		LayerTotals:      s.stats.LayerTotals,
+		ObservePull:      s.metrics.ObservePull,
 	})
 	if err != nil {
 		return err

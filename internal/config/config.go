@@ -41,6 +41,9 @@ const (
 	minLogLineSize          = 1 << 10
 	// defaultCNITimeout is kubelet's deadline for RunPodSandbox, so no plugin is killed while kubelet still waits for it.
 	defaultCNITimeout = 4 * time.Minute
+	// defaultPauseImage is the one that kubeadm 1.37 preloads (PauseVersion in cmd/kubeadm/app/constants).
+	defaultPauseImage = "registry.k8s.io/pause:3.10.2"
+	formerPauseImage  = "registry.k8s.io/pause:3.10"
 )
 
 // Config is the effective configuration. It holds no secret, only the paths of files that do.
@@ -74,7 +77,9 @@ type Config struct {
 	UnprivilegedPorts bool
 	UnprivilegedPing  bool
 
-	PauseImage             string
+	PauseImage string
+	// FormerPauseImage serves on a node that has it and lacks PauseImage. It is empty if the operator named an image.
+	FormerPauseImage       string
 	Pause                  string
 	CreateMissingHostPaths bool
 	CreateHostPathsUnder   []string
@@ -131,7 +136,8 @@ func Default() *Config {
 		CNIConfDir:           "/etc/cni/net.d",
 		CNICacheDir:          "/var/lib/cni/cache",
 		CNITimeout:           defaultCNITimeout,
-		PauseImage:           "registry.k8s.io/pause:3.10",
+		PauseImage:           defaultPauseImage,
+		FormerPauseImage:     formerPauseImage,
 		Pause:                PauseAuto,
 		CreateHostPathsUnder: addOnTrees(),
 		CDISpecDirs:          []string{"/etc/cdi", "/var/run/cdi"},

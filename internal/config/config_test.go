@@ -245,6 +245,8 @@ func TestDockerHostReplacesOnlyTheDefault(t *testing.T) {
 
 func TestPrintedConfigurationReadsBack(t *testing.T) {
 	config := mustLoad(t, sample, "--pod-cidr=10.1.0.0/24,fd00::/64", "--streaming-bind-addr=::1", "--disk-usage-budget=7%")
+	// The printed file names the pause image, and nothing stands in for a named one.
+	config.FormerPauseImage = ""
 	assert.Equal(t, config, mustLoad(t, printed(t, config)))
 
 	text, err := config.JSON()

@@ -24,6 +24,9 @@ func (l *loading) review() (err error) {
 	if config.Pprof && config.MetricsAddress == "" {
 		return l.refuse("pprof", errors.New("it is served on the metrics listener: set metrics-bind-addr too"))
 	}
+	if l.isSet("pod-infra-container-image") {
+		config.FormerPauseImage = ""
+	}
 	l.warnOfOtherBackend()
 	return nil
 }

@@ -39,7 +39,7 @@
 #unprivileged-ping: true
 
 # Pods.
-#pod-infra-container-image: registry.k8s.io/pause:3.10
+#pod-infra-container-image: registry.k8s.io/pause:3.10.2
 # On containerd: auto, always or minimal.
 #pause: auto
 # A mount's missing host path is made: anywhere if the first is true, else in these trees. [] is strict CRI.

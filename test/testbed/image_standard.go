@@ -18,8 +18,8 @@ const (
 	BusyboxImage = RegistryHost + "/busybox:latest"
 	// NginxImage answers "hello\n" on port 80.
 	NginxImage = RegistryHost + "/nginx:latest"
-	// PauseImage runs a process named pause.
-	PauseImage = "registry.k8s.io/pause:3.10"
+	// PauseImage runs a process named pause. It has the name of the server's default.
+	PauseImage = "registry.k8s.io/pause:3.10.2"
 )
 
 const (

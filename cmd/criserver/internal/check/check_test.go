@@ -140,7 +140,7 @@ func TestEachFaultIsOneFindingWithItsFix(t *testing.T) {
 		},
 		"no pause image": {
 			func(m *machine) { m.imageErr = errclass.NotFound.Errorf("no such image") },
-			Finding{"pause-image", Warning, "pause:3.10 is absent", "pod-infra-container-image"},
+			Finding{"pause-image", Warning, "pause:3.10.2 is absent", "pod-infra-container-image"},
 		},
 		"another server's pods": {
 			func(m *machine) { m.strangers = strings.Fields("a b c d e f g") },

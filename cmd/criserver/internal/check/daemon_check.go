@@ -66,6 +66,12 @@ func (r *Report) pauseImage(ctx context.Context, node Node) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	_, err := node.Daemon.Image(ctx, name)
+	if former := node.Config.FormerPauseImage; former != "" && errors.Is(err, errclass.NotFound) {
+		if _, err := node.Daemon.Image(ctx, former); err == nil {
+			r.ok(check, "%s is present, and serves until %s is pulled or loaded", former, name)
+			return
+		}
+	}
 	fix := "If this node cannot reach that registry, load the image or set pod-infra-container-image. If it needs a login, set image-credentials-file."
 	switch {
 	case err == nil:
