@@ -117,7 +117,7 @@ func (s *server) assemble(ctx context.Context) error {
 	s.closers = append(s.closers, daemon.Close)
 	daemonState := connection.New(daemon.Traits())
 
-	logs, err := crilog.NewManager(crilog.Counters{Written: s.metrics.LogWritten, Lost: s.metrics.LogLost})
+	logs, err := crilog.NewManager(crilog.Counters{Written: s.metrics.LogWritten, Lost: s.metrics.LogLost}, settings.MaxLogLineSize)
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 
 func TestCursorFormat1(t *testing.T) {
 	want := cursor{
+		Version: countsRecords,
 		Current: checkpoint{fileID{1, 2}, 3, position{fileID{4, 5}, 6, 7, [2]int64{8, 9}}},
 		Rotated: checkpoint{fileID{10, 11}, 12, position{fileID{13, 14}, 15, 16, [2]int64{17, 18}}},
 	}

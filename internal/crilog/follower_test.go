@@ -139,7 +139,7 @@ func TestReopenUndoneBeyondWhatIsKeptIsCounted(t *testing.T) {
 func TestShutdownPassesOverAHungLog(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, "plain")
-	m, err := NewManager(r.counters())
+	m, err := NewManager(r.counters(), DefaultMaxLine)
 	require.NoError(t, err)
 	m.suspendTimeout = 50 * time.Millisecond
 	f := r.followWith(m)

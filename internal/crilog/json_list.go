@@ -110,7 +110,22 @@ func (files spoolFiles) lostSince(deleted *os.File) int64 {
 
 // after finds the place that follows a line of our log, which its timestamp makes all but unique.
 // It returns the zero position if the line is not in the spool.
-func (files spoolFiles) after(logLine []byte) (position, error) {
+func (files spoolFiles) after(logLine []byte, maxLine int) (found position, err error) {
+	var b batch
+	var at position
+	lines, wanted := jsonLines{maxLine: maxLine}, slices.Concat([]byte("\n"), logLine, []byte("\n"))
+	err = files.each(func(end position, r record, timestamp []byte) bool {
+		at.File, at.Offset, b.out = end.File, end.Offset, append(b.out[:0], '\n')
+		if lines.add(&b, &at, r, timestamp); bytes.HasSuffix(b.out, wanted) {
+			found = at
+		}
+		return found == position{}
+	})
+	return found, err
+}
+
+// each visits every record, with the place that follows it, until visit returns false.
+func (files spoolFiles) each(visit func(end position, r record, timestamp []byte) bool) error {
 	b := takeBatch()
 	defer b.release()
 	for _, f := range files {
@@ -123,14 +138,12 @@ func (files spoolFiles) after(logLine []byte) (position, error) {
 				break
 			}
 			if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
-				return position{}, err
+				return err
 			}
-			if r, timestamp, _, ok := b.parseJSONLine(line[:len(line)-1]); ok {
-				if b.out = appendRecord(b.out[:0], timestamp, r); bytes.Equal(b.out[:len(b.out)-1], logLine) {
-					return at, nil
-				}
+			if r, timestamp, _, ok := b.parseJSONLine(line[:len(line)-1]); ok && !visit(at, r, timestamp) {
+				return nil
 			}
 		}
 	}
-	return position{}, nil
+	return nil
 }

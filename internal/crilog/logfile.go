@@ -200,19 +200,21 @@ func (l *logFile) size() (int64, error) {
 func (l *logFile) scan(from int64, visit func(line []byte)) error {
 	b := takeBatch()
 	defer b.release()
-	for {
-		n, err := l.file.ReadAt(b.in, from)
+	for buffer := b.in; ; {
+		n, err := l.file.ReadAt(buffer, from)
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
-		whole := bytes.LastIndexByte(b.in[:n], '\n') + 1
-		for line := range bytes.Lines(b.in[:whole]) {
+		whole := bytes.LastIndexByte(buffer[:n], '\n') + 1
+		for line := range bytes.Lines(buffer[:whole]) {
 			visit(line[:len(line)-1])
 		}
 		switch {
-		case n < len(b.in):
+		case n < len(buffer):
 			l.torn = int64(n - whole)
 			return l.truncateTorn()
+		case whole == 0 && n < longestRecord:
+			buffer = make([]byte, min(4*n, longestRecord))
 		case whole == 0:
 			from += int64(n)
 		default:
@@ -228,7 +230,7 @@ func (l *logFile) last() ([]byte, error) {
 		return nil, err
 	}
 	var last []byte
-	err = l.scan(max(size-readSize, 0), func(line []byte) { last = append(last[:0], line...) })
+	err = l.scan(max(size-longestRecord, 0), func(line []byte) { last = append(last[:0], line...) })
 	return last, err
 }
 

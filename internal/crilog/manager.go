@@ -21,6 +21,7 @@ type Counters struct{ Written, Lost func(bytes int) }
 // Manager follows the output of all of a node's containers.
 type Manager struct {
 	counters Counters
+	maxLine  int
 	watcher  *watcher
 	// These are the constants of the same names, which tests shorten.
 	saveDelay, retryDelay, suspendTimeout time.Duration
@@ -30,8 +31,11 @@ type Manager struct {
 	followers map[*Follower][]*subscription
 }
 
-// NewManager returns a manager that follows nothing yet.
-func NewManager(counters Counters) (*Manager, error) {
+// NewManager returns a manager that follows nothing yet. It cuts lines at maxLine bytes, or for zero only at LineCeiling.
+func NewManager(counters Counters, maxLine int64) (*Manager, error) {
+	if maxLine <= 0 || maxLine > LineCeiling {
+		maxLine = LineCeiling
+	}
 	watcher, err := newWatcher()
 	if err != nil {
 		return nil, err
@@ -43,7 +47,7 @@ func NewManager(counters Counters) (*Manager, error) {
 		counters.Lost = func(int) {}
 	}
 	return &Manager{
-		counters: counters, watcher: watcher, followers: map[*Follower][]*subscription{},
+		counters: counters, maxLine: int(maxLine), watcher: watcher, followers: map[*Follower][]*subscription{},
 		saveDelay: saveDelay, retryDelay: retryDelay, suspendTimeout: suspendTimeout,
 	}, nil
 }
@@ -62,7 +66,7 @@ func (m *Manager) Follow(source Source, logDir, logPath, cursorFile string) (*Fo
 	if source.JSONFile == "" {
 		f.order = &order{catchUp: m.watcher.catchUp}
 	}
-	f.transcoder = transcoder{counters: m.counters, spool: source.open(f.order), name: name, cursorFile: cursorFile, trimLimit: f.taps.trimLimit}
+	f.transcoder = transcoder{counters: m.counters, spool: source.open(f.order, m.maxLine), name: name, cursorFile: cursorFile, trimLimit: f.taps.trimLimit}
 	err := f.transcoder.open()
 	if err == nil {
 		err = m.register(f)

@@ -20,17 +20,22 @@ type scenario struct {
 	run    *transcoder
 	serial int
 	text   bytes.Buffer
+	// maxLines, if set, are the settings among which each run chooses.
+	maxLines []int
 }
 
-var manyX, manyY = strings.Repeat("x", 2*maxPiece), strings.Repeat("y", 3*maxPiece)
+var manyX, manyY = strings.Repeat("x", 2*DefaultMaxLine), strings.Repeat("y", 3*DefaultMaxLine)
 
 func TestEachLineOnceWhateverHappens(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range uint64(26) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			eachSpool(t, func(_ *testing.T, r *rig) {
 				r.maxSize = 20 << 10
 				s := scenario{rig: r, random: rand.New(rand.NewPCG(seed, 0)), run: r.transcoder()}
+				if seed >= 20 {
+					s.maxLines = []int{1000, DefaultMaxLine, DefaultMaxLine + 1, 40_000, readSize, LineCeiling}
+				}
 				actions := []func(){
 					s.output, s.output, s.output, s.output, s.copy, s.copy, s.copy, s.save, s.rotate, s.loseReply,
 					s.crash, s.crashInWrite, s.crashBeforeReopen, s.crashInReopen, s.crashBeforeReply, s.restartBeforeReopen,
@@ -59,10 +64,10 @@ func (s *scenario) output() {
 		s.serial++
 		switch s.random.IntN(16) {
 		case 0:
-			text.WriteString(manyX[:maxPiece-2+s.random.IntN(4)])
+			text.WriteString(manyX[:DefaultMaxLine-2+s.random.IntN(4)])
 			text.WriteByte('\n')
 		case 1:
-			text.WriteString(manyY[:s.random.IntN(3*maxPiece)])
+			text.WriteString(manyY[:s.random.IntN(3*DefaultMaxLine)])
 		case 2:
 			text.WriteString("\n\n\r\n")
 		case 3:
@@ -72,6 +77,9 @@ func (s *scenario) output() {
 		default:
 			fmt.Fprintf(text, "line %d\n", s.serial)
 		}
+	}
+	if s.maxLines != nil && s.random.IntN(3) == 0 {
+		text.WriteString(strings.Repeat(fmt.Sprintf("%7d ", s.serial), s.random.IntN(readSize/5)))
 	}
 	s.print(s.random.IntN(2), text.String())
 }
@@ -110,6 +118,9 @@ func (s *scenario) down(meanwhile func()) {
 	meanwhile()
 	for range s.random.IntN(3) {
 		s.output()
+	}
+	if s.maxLines != nil {
+		s.setMaxLine(s.maxLines[s.random.IntN(len(s.maxLines))])
 	}
 	s.run = s.transcoder()
 }

@@ -6,8 +6,15 @@ import (
 )
 
 const (
-	// maxPiece is the longest content of one record. A longer line is cut into partial records.
-	maxPiece = 16 << 10
+	// DefaultMaxLine is the usual longest content of one record. A longer line is cut into partial records.
+	DefaultMaxLine = 16 << 10
+	// LineCeiling holds under any setting. A record is in memory whole, here and in kubelet, so a
+	// container that never ends its line could otherwise exhaust the node's.
+	LineCeiling = 16 << 20
+	// longestRecord leaves room for the timestamp and the tags.
+	longestRecord = LineCeiling + 1<<10
+	// dockerPiece is where Docker cuts a line (defaultBufSize in moby's daemon/logger/copier.go).
+	dockerPiece = 16 << 10
 	// readSize holds Docker's longest record: a whole piece, with every byte escaped as six.
 	readSize = 128 << 10
 	// writeSize ends a batch, so that a spool of empty lines cannot inflate its buffer.
@@ -31,6 +38,14 @@ type record struct {
 	stream  int
 	partial bool
 	content []byte
+}
+
+// size is how many bytes of output the record stands for.
+func (r record) size() int64 {
+	if r.partial {
+		return int64(len(r.content))
+	}
+	return int64(len(r.content)) + 1
 }
 
 // parseRecord reads a line without its newline.
@@ -76,4 +91,9 @@ func takeBatch() *batch {
 	return b
 }
 
-func (b *batch) release() { batches.Put(b) }
+func (b *batch) release() {
+	if cap(b.out) > 4*writeSize {
+		b.out = nil // One long line must not leave every batch that large.
+	}
+	batches.Put(b)
+}

@@ -28,6 +28,8 @@ type rig struct {
 	clock                   time.Time
 	pending                 [2]string
 	rotatedLogs             []string
+	// maxLine is the setting of the next run, and longestLine the highest that any run has had.
+	maxLine, longestLine int
 	// records is reused by each print, because large allocations are slow under the race detector.
 	records bytes.Buffer
 }
@@ -42,6 +44,7 @@ func newRig(t testing.TB, kind string) *rig {
 	spoolDir := t.TempDir()
 	r := &rig{
 		t: t, cursorFile: filepath.Join(t.TempDir(), "cursor"), maxSize: 1 << 30, maxFiles: 1000,
+		maxLine: DefaultMaxLine, longestLine: DefaultMaxLine,
 		clock:  time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC),
 		source: Source{Stdout: filepath.Join(spoolDir, "stdout"), Stderr: filepath.Join(spoolDir, "stderr")},
 	}
@@ -54,12 +57,14 @@ func newRig(t testing.TB, kind string) *rig {
 
 func (r *rig) setLogDir(dir string) { r.logDir, r.log = dir, filepath.Join(dir, "app", "0.log") }
 
+func (r *rig) setMaxLine(size int) { r.maxLine, r.longestLine = size, max(r.longestLine, size) }
+
 func (r *rig) counters() Counters {
 	return Counters{Written: func(n int) { r.written.Add(int64(n)) }, Lost: func(n int) { r.lost.Add(int64(n)) }}
 }
 
 func (r *rig) manager() *Manager {
-	m, err := NewManager(r.counters())
+	m, err := NewManager(r.counters(), int64(r.maxLine))
 	require.NoError(r.t, err)
 	m.retryDelay = 50 * time.Millisecond
 	r.t.Cleanup(func() { require.NoError(r.t, m.Close()) })
@@ -84,7 +89,7 @@ func (r *rig) followWith(m *Manager) *Follower {
 // transcoder starts a run whose every step the test controls.
 func (r *rig) transcoder() *transcoder {
 	t := &transcoder{
-		counters: r.counters(), spool: r.source.open(&order{catchUp: func() {}}), name: logName{r.logDir, "app/0.log"},
+		counters: r.counters(), spool: r.source.open(&order{catchUp: func() {}}, r.maxLine), name: logName{r.logDir, "app/0.log"},
 		cursorFile: r.cursorFile, trimLimit: func(at position) position { return at },
 	}
 	require.NoError(r.t, t.open())
@@ -117,12 +122,12 @@ func (r *rig) print(stream int, text string) {
 	rest := r.pending[stream] + text
 	r.records.Reset()
 	for {
-		end := strings.IndexByte(rest[:min(len(rest), maxPiece)], '\n') + 1
-		if end == 0 && len(rest) < maxPiece {
+		end := strings.IndexByte(rest[:min(len(rest), dockerPiece)], '\n') + 1
+		if end == 0 && len(rest) < dockerPiece {
 			break
 		}
 		if end == 0 {
-			end = maxPiece
+			end = dockerPiece
 		}
 		r.writeJSONRecord(&r.records, stream, rest[:end])
 		rest = rest[end:]
@@ -202,7 +207,7 @@ func (r *rig) logged() [2]string {
 		for line := range bytes.Lines(text[:bytes.LastIndexByte(text, '\n')+1]) {
 			fields := bytes.SplitN(line, []byte(" "), 4)
 			_, err := time.Parse(time.RFC3339Nano, string(fields[0]))
-			if err != nil || len(fields) != 4 || len(fields[3]) > maxPiece+1 {
+			if err != nil || len(fields) != 4 || len(fields[3]) > r.longestLine+1 {
 				r.t.Fatalf("bad record %.100q", line)
 			}
 			if string(fields[2]) == "P" {

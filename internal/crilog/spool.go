@@ -12,14 +12,15 @@ type spool interface {
 	read(at *position, b *batch, final bool) (more bool, err error)
 	// trim frees the disk that the spool uses before at.
 	trim(at position)
+	cursorVersion() byte
 	close()
 }
 
-func (s Source) open(order *order) spool {
+func (s Source) open(order *order, maxLine int) spool {
 	if s.JSONFile != "" {
-		return &jsonSpool{path: s.JSONFile}
+		return &jsonSpool{path: s.JSONFile, lines: jsonLines{maxLine: maxLine}}
 	}
-	return &plainSpool{streams: s.plainFiles(), queue: order.newQueue(), maxBacklog: maxBacklog}
+	return &plainSpool{streams: s.plainFiles(), queue: order.newQueue(), maxBacklog: maxBacklog, maxLine: maxLine}
 }
 
 func (s Source) plainFiles() plainFiles { return plainFiles{{path: s.Stdout}, {path: s.Stderr}} }

@@ -25,6 +25,7 @@ const maxBacklog = 512 << 20
 type plainSpool struct {
 	streams    plainFiles
 	maxBacklog int64
+	maxLine    int
 	queue      *segmentQueue
 	// segments are those taken from the queue. The last read copied the first few, and ended at copiedTo.
 	segments []segment
@@ -41,6 +42,8 @@ type plainStream struct {
 	trimmed int64
 	// downtimeBacklog is what is still unread of the output from while we were down. It does not count towards maxBacklog.
 	downtimeBacklog int64
+	// noNewline is as much of a long line as has been searched, so that it is not searched again each time that it grows.
+	noNewline span
 }
 
 // stat opens the file if need be. One that does not exist yet is empty.
@@ -144,7 +147,7 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 	for i := range s.streams {
 		if stats[i].Size < at.Streams[i] {
 			// Someone emptied the file, and the writer appends from its new end.
-			at.Streams[i], s.streams[i].trimmed = 0, 0
+			at.Streams[i], s.streams[i].trimmed, s.streams[i].noNewline = 0, 0, span{}
 			s.segments = append(s.segments, segment{stream: i, end: stats[i].Size})
 		}
 	}
@@ -177,13 +180,11 @@ func (s *plainSpool) read(at *position, b *batch, final bool) (more bool, err er
 // through. A line belongs to the segment in which it ends. With last set, so does an unterminated one.
 func (s *plainSpool) copySegments(segments []segment, at *position, b *batch, last bool) (int, error) {
 	for i, t := range segments {
-		from := at.Streams[t.stream]
-		raw, err := s.streams[t.stream].read(b.in, from, t.end)
+		raw, atEnd, err := s.streams[t.stream].readLines(b.in, span{at.Streams[t.stream], t.end}, s.maxLine, last)
 		if err != nil {
 			return i, err
 		}
-		atEnd := len(raw) < len(b.in) || from+int64(len(raw)) == t.end
-		used, full := b.cutLines(raw, b.scratch, t.stream, last && atEnd)
+		used, full := b.cutLines(raw, b.scratch, t.stream, s.maxLine, last && atEnd)
 		at.Streams[t.stream] += int64(used)
 		if full || !atEnd {
 			return i, nil
@@ -200,7 +201,7 @@ func (s *plainSpool) dropExcess(at *position, b *batch, stats [2]unix.Stat_t) er
 			continue
 		}
 		to := stats[i].Size - stream.downtimeBacklog - s.maxBacklog/2
-		n, err := stream.file.ReadAt(b.in[:maxPiece], to)
+		n, err := stream.file.ReadAt(b.in[:DefaultMaxLine], to)
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
@@ -213,19 +214,19 @@ func (s *plainSpool) dropExcess(at *position, b *batch, stats [2]unix.Stat_t) er
 
 // cutLines appends a record for each line or whole piece of raw, and for the rest if that is the
 // stream's last. It returns how much it used, and whether it stopped for want of room.
-func (b *batch) cutLines(raw, timestamp []byte, stream int, last bool) (used int, full bool) {
+func (b *batch) cutLines(raw, timestamp []byte, stream, maxLine int, last bool) (used int, full bool) {
 	for used < len(raw) {
 		if len(b.out) >= writeSize {
 			return used, true
 		}
-		rest := raw[used:min(len(raw), used+maxPiece+1)]
+		rest := raw[used:min(len(raw), used+maxLine+1)]
 		r := record{stream: stream}
 		switch end := bytes.IndexByte(rest, '\n'); {
 		case end >= 0:
 			r.content = rest[:end]
 			used++
-		case len(rest) > maxPiece || last:
-			r.content, r.partial = rest[:min(len(rest), maxPiece)], true
+		case len(rest) > maxLine || last:
+			r.content, r.partial = rest[:min(len(rest), maxLine)], true
 		default:
 			return used, false
 		}
@@ -254,6 +255,8 @@ func (s *plainSpool) trim(at position) {
 		}
 	}
 }
+
+func (*plainSpool) cursorVersion() byte { return countsRecords }
 
 func (s *plainSpool) close() {
 	s.streams.close()

@@ -23,8 +23,8 @@ const (
 // transcoder copies one spool to one log, each record exactly once. It is not safe for concurrent use.
 //
 // The log itself is the journal. The cursor is saved lazily, but always before the first record
-// from another spool file or to another log file. So a new run need only count the records after
-// the cursor's place in the log, and pass over as many in the spool.
+// from another spool file or to another log file. So a new run need only count the output after
+// the cursor's place in the log, and pass over as much in the spool.
 type transcoder struct {
 	counters   Counters
 	spool      spool
@@ -48,7 +48,7 @@ type transcoder struct {
 
 // open takes up where an earlier run left off.
 func (t *transcoder) open() error {
-	saved, known := loadCursor(t.cursorFile)
+	saved, known := loadCursor(t.cursorFile, t.spool.cursorVersion())
 	t.at, t.rotated = saved.Current.At, saved.Rotated
 	var lastLine []byte
 	var err error
@@ -143,7 +143,7 @@ func (t *transcoder) step(final bool) (bool, error) {
 	return more, nil
 }
 
-// precedes reports whether a spool file was emptied between q and p.
+// precedes reports whether a spool file was emptied between q and p. It also holds when a held line has grown.
 func (p position) precedes(q position) bool {
 	return p.Offset < q.Offset || p.Streams[stdout] < q.Streams[stdout] || p.Streams[stderr] < q.Streams[stderr]
 }
@@ -224,7 +224,7 @@ func (t *transcoder) checkpoint() (checkpoint, error) {
 func (t *transcoder) save() {
 	current, err := t.checkpoint()
 	if err == nil {
-		err = cursor{Current: current, Rotated: t.rotated}.save(t.cursorFile)
+		err = cursor{Version: t.spool.cursorVersion(), Current: current, Rotated: t.rotated}.save(t.cursorFile)
 	}
 	if err != nil && !t.saveFailed {
 		logrus.WithError(err).WithField("log", t.name.String()).Warn("The log's cursor cannot be saved")

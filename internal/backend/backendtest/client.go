@@ -218,7 +218,7 @@ func (c *client) output(ref backend.Ref) (text string) {
 
 // follow copies the container's output to a log, as the core does.
 func (c *client) follow(ref backend.Ref) (follower *crilog.Follower, logPath string) {
-	logs, err := crilog.NewManager(crilog.Counters{})
+	logs, err := crilog.NewManager(crilog.Counters{}, crilog.DefaultMaxLine)
 	require.NoError(c.t, err)
 	c.t.Cleanup(func() { assert.NoError(c.t, logs.Close()) })
 	dir := c.t.TempDir()
