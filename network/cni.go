@@ -21,6 +21,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cniconf"
 )
 
 const (
@@ -39,6 +40,8 @@ type Options struct {
 	BinDirs  []string
 	ConfDir  string
 	CacheDir string
+	// ConfTemplate, if set, is the file from which the caller will fill an empty ConfDir.
+	ConfTemplate string
 	// Timeout bounds one ADD, STATUS or GC of the whole chain, and each plugin's DEL. Zero means four minutes.
 	Timeout time.Duration
 	// Observe may be nil.
@@ -133,7 +136,10 @@ func (c *CNI) Ready() error {
 }
 
 func (c *CNI) load() *loaded {
-	file, list, err := readConfig(c.options.ConfDir)
+	file, list, err := cniconf.Read(c.options.ConfDir)
+	if c.awaitsTemplate(err) {
+		err = fmt.Errorf("%w in %s: it is written from %s when kubelet gives the node's pod CIDR", cniconf.ErrNone, c.options.ConfDir, c.options.ConfTemplate)
+	}
 	if err != nil {
 		return &loaded{file: file, err: err}
 	}
@@ -147,6 +153,10 @@ func (c *CNI) load() *loaded {
 		}
 	}
 	return &loaded{file: file, list: list}
+}
+
+func (c *CNI) awaitsTemplate(readErr error) bool {
+	return c.options.ConfTemplate != "" && errors.Is(readErr, cniconf.ErrNone)
 }
 
 // reload keeps the earlier reading, and so its STATUS result, while the configuration is the same.

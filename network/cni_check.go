@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/criserver/criserver/internal/cniconf"
 )
 
 // checkTimeout is short, because a person waits for the report. It decides nothing about pods.
@@ -29,8 +31,14 @@ type Plugin struct {
 
 // Check reads the configuration afresh, and asks each plugin for its VERSION and STATUS, which
 // change nothing. The error joins every fault, and the report holds what could be learnt.
+// A template that is yet to be written stands in for the configuration, and gets no STATUS.
 func (c *CNI) Check(ctx context.Context) (Report, error) {
-	file, list, err := readConfig(c.options.ConfDir)
+	file, list, err := cniconf.Read(c.options.ConfDir)
+	sample := c.awaitsTemplate(err)
+	if sample {
+		file = c.options.ConfTemplate
+		list, err = cniconf.Template(file).Sample()
+	}
 	if err != nil {
 		return Report{File: file}, err
 	}
@@ -49,7 +57,7 @@ func (c *CNI) Check(ctx context.Context) (Report, error) {
 			}
 		}
 	}
-	if err := errors.Join(faults...); err != nil {
+	if err := errors.Join(faults...); err != nil || sample {
 		return report, err
 	}
 	ctx, cancel := withLimit(ctx, checkTimeout)

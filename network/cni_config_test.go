@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/internal/cniconf"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -54,7 +55,7 @@ func TestBrokenConfigurationIsNamed(t *testing.T) {
 		`"2.0.0" is not one`: fakeList("2.0.0"),
 		"not a file name":    `{"name": "pods", "type": "../fake"}`,
 		`"host-local" was`:   `{"name": "pods", "type": "fake", "ipam": {"type": "host-local"}}`,
-		"1 MiB":              strings.Repeat(" ", maxConfigBytes+1),
+		"1 MiB":              strings.Repeat(" ", cniconf.MaxBytes+1),
 	} {
 		node := newFakeNode(t, "1.0.0")
 		node.write("conf/05-first.conflist", text)

@@ -14,6 +14,8 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/cniconf"
 )
 
 // fallBack decides what follows when the saved chain's plugin at index fails DEL. It returns nil if
@@ -25,8 +27,8 @@ func (d *detachment) fallBack(ctx context.Context, index int, failure error) err
 		d.log(failure).Info("Passing over a CNI plugin that made nothing for the pod")
 		return nil
 	}
-	// Use readConfig, because reload also fails on a missing binary, and that is one of the cases handled below.
-	_, present, err := readConfig(d.cni.options.ConfDir)
+	// Use cniconf.Read, because reload also fails on a missing binary, and that is one of the cases handled below.
+	_, present, err := cniconf.Read(d.cni.options.ConfDir)
 	if err != nil {
 		// Some networks take their file away while their agent restarts, so that alone proves nothing.
 		if !d.uninstalled(plugin, failure) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
 
@@ -61,6 +63,10 @@ func (s *Service) restoreNode(saved *statev1.Node) {
 	if err != nil {
 		logrus.WithError(err).Error("Cannot save the facts about the node")
 	}
+	// kubelet does not repeat the CIDRs to a server that has restarted, perhaps with a template for the first time.
+	if err := s.writeCNITemplate(saved.GetPodCidrs(), false); err != nil {
+		logrus.WithError(err).Error("Cannot write the CNI configuration")
+	}
 }
 
 // learn takes the facts of a daemon that has just answered.
@@ -73,6 +79,9 @@ func (s *Service) learn(facts *backend.Facts) error {
 	s.node.driverConflict.Store(nil)
 	if err := s.resolver.Confine.SELinux.CheckDaemon(facts); err != nil {
 		return err
+	}
+	if s.options.Containers.IgnoreImageVolumes && facts.ForcesImageVolumes {
+		logrus.Warn(spec.ImageVolumesForced)
 	}
 	s.daemon.SetFacts(facts)
 	err := s.changeNode(func(n *statev1.Node) {
@@ -111,7 +120,7 @@ func (s *Service) RuntimeConfig(context.Context, *runtimeapi.RuntimeConfigReques
 	return &runtimeapi.RuntimeConfigResponse{Linux: linux}, nil
 }
 
-// UpdateRuntimeConfig saves the node's pod CIDRs, which CNI gets as ipRanges. An empty value changes nothing.
+// UpdateRuntimeConfig saves the node's pod CIDRs, which CNI gets as ipRanges and through its template. An empty value changes nothing.
 func (s *Service) UpdateRuntimeConfig(_ context.Context, request *runtimeapi.UpdateRuntimeConfigRequest) (*runtimeapi.UpdateRuntimeConfigResponse, error) {
 	asked := request.GetRuntimeConfig().GetNetworkConfig().GetPodCidr()
 	if asked == "" {
@@ -124,6 +133,10 @@ func (s *Service) UpdateRuntimeConfig(_ context.Context, request *runtimeapi.Upd
 			return nil, errclass.Invalid.Errorf("network_config.pod_cidr %q is not a CIDR such as 10.244.1.0/24", text)
 		}
 		cidrs = append(cidrs, prefix.Masked().String())
+	}
+	// The file comes first. If it fails, kubelet's retry must still count as a change.
+	if err := s.writeCNITemplate(cidrs, !slices.Equal(cidrs, s.node.saved.Load().GetPodCidrs())); err != nil {
+		return nil, err
 	}
 	return &runtimeapi.UpdateRuntimeConfigResponse{}, s.changeNode(func(n *statev1.Node) { n.PodCidrs = cidrs })
 }

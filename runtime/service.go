@@ -51,6 +51,8 @@ type Options struct {
 	Containers           spec.Settings
 	// NoUnprivilegedPorts and NoUnprivilegedPing leave a pod with the kernel's defaults, under which those take a capability.
 	NoUnprivilegedPorts, NoUnprivilegedPing bool
+	// CNIConfTemplate, if set, is written into an empty CNIConfDir once the pod CIDRs are known.
+	CNIConfTemplate, CNIConfDir string
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
 	// NRISocket switches NRI on.

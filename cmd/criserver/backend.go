@@ -61,11 +61,12 @@ func removeCreateJournal(dirs directories) {
 
 func newCNI(settings *config.Config, dirs directories, observe backend.Observer) *network.CNI {
 	return network.NewCNI(network.Options{
-		BinDirs:  settings.CNIBinDirs,
-		ConfDir:  settings.CNIConfDir,
-		CacheDir: settings.CNICacheDir,
-		Timeout:  settings.CNITimeout,
-		Owner:    dirs.root,
-		Observe:  observe,
+		BinDirs:      settings.CNIBinDirs,
+		ConfDir:      settings.CNIConfDir,
+		ConfTemplate: settings.CNIConfTemplate,
+		CacheDir:     settings.CNICacheDir,
+		Timeout:      settings.CNITimeout,
+		Owner:        dirs.root,
+		Observe:      observe,
 	})
 }

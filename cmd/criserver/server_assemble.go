@@ -151,6 +151,8 @@ func (s *server) assemble(ctx context.Context) error {
 		AlwaysPause:            settings.Pause == config.PauseAlways,
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,
 		CreateHostPathsUnder:   settings.CreateHostPathsUnder,
+		CNIConfTemplate:        settings.CNIConfTemplate,
+		CNIConfDir:             settings.CNIConfDir,
 		Containers:             containerSettings(settings),
 		NoUnprivilegedPorts:    !settings.UnprivilegedPorts,
 		NoUnprivilegedPing:     !settings.UnprivilegedPing,

@@ -30,7 +30,7 @@ func (c *Config) flags() *pflag.FlagSet {
 	flags.Var(text(&c.CNICacheDir, pathType, parsePath), "cni-cache-dir", "directory for cached CNI results")
 	flags.Var(duration(&c.CNITimeout), "cni-timeout", "time allowed to set up or tear down a pod's network")
 	flags.Var(&list{target: &c.PodCIDRs, kind: "cidrs", parse: parseCIDR}, "pod-cidr", "pod address ranges, for a kubelet with no API server to give it any")
-	flags.Var(text(&c.CNIConfTemplate, pathType, optional(parsePath)), "cni-conf-template", "template from which a CNI configuration is written once the pod CIDR is known")
+	flags.Var(text(&c.CNIConfTemplate, pathType, optional(parseCNITemplate)), "cni-conf-template", "template from which a CNI configuration is written once the pod CIDR is known")
 	boolVar(flags, &c.UnprivilegedPorts, "unprivileged-ports", "let any user in a pod bind ports below 1024")
 	boolVar(flags, &c.UnprivilegedPing, "unprivileged-ping", "let any user in a pod send pings")
 

@@ -70,6 +70,9 @@ func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.Co
 	return c, nil
 }
 
+// ImageVolumesForced is the warning for a daemon with backend.Facts.ForcesImageVolumes.
+const ImageVolumesForced = "ignore-image-volumes has no effect: Docker gives every VOLUME a volume, and no key of daemon.json changes that"
+
 // withVolumesInForce returns the image without the VOLUMEs that are to be ignored. Where the daemon
 // makes them anyway they stay, because the pod's mounts must still be laid out around them.
 func (r *Resolver) withVolumesInForce(image *backend.Image) *backend.Image {

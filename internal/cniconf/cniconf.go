@@ -1,4 +1,5 @@
-package network
+// Package cniconf reads the node's CNI configuration, and writes one from a template.
+package cniconf
 
 import (
 	"bytes"
@@ -17,29 +18,45 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 )
 
-const maxConfigBytes = 1 << 20
+// MaxBytes bounds a configuration file.
+const MaxBytes = 1 << 20
 
-// readConfig reads the first file by name. A broken one is an error: to pass over it would put
+// ErrNone means that a directory holds no configuration.
+var ErrNone = errors.New("no CNI configuration (.conflist, .conf or .json)")
+
+// Read reads the first file by name. A broken one is an error: to pass over it would put
 // pods on another network. The list's Bytes hold the whole chain, so they alone can undo an ADD.
-func readConfig(dir string) (file string, list *libcni.NetworkConfigList, err error) {
-	files, err := libcni.ConfFiles(dir, []string{".conf", ".conflist", ".json"})
+func Read(dir string) (file string, list *libcni.NetworkConfigList, err error) {
+	files, err := configFiles(dir)
 	if err != nil {
-		return "", nil, fmt.Errorf("read the CNI configuration directory: %w", err)
+		return "", nil, err
 	}
-	// Installers and editors keep their unfinished files under hidden names.
-	files = slices.DeleteFunc(files, func(file string) bool { return strings.HasPrefix(filepath.Base(file), ".") })
 	if len(files) == 0 {
-		return "", nil, fmt.Errorf("no CNI configuration (.conflist, .conf or .json) in %s: install a pod network, or set --cni-conf-dir", dir)
+		return "", nil, fmt.Errorf("%w in %s: install a pod network, or set --cni-conf-dir", ErrNone, dir)
 	}
 	file = slices.Min(files)
-	if list, err = readList(file); err != nil {
+	text, err := readText(file)
+	if err == nil {
+		list, err = parseList(text, dir)
+	}
+	if err != nil {
 		return file, nil, fmt.Errorf("CNI configuration %s is broken: %w", file, err)
 	}
 	return file, list, nil
 }
 
-func readList(file string) (*libcni.NetworkConfigList, error) {
-	text, fields, err := readObject(file)
+func configFiles(dir string) ([]string, error) {
+	files, err := libcni.ConfFiles(dir, []string{".conf", ".conflist", ".json"})
+	if err != nil {
+		return nil, fmt.Errorf("read the CNI configuration directory: %w", err)
+	}
+	// Installers and editors keep their unfinished files under hidden names.
+	return slices.DeleteFunc(files, func(file string) bool { return strings.HasPrefix(filepath.Base(file), ".") }), nil
+}
+
+// parseList takes the text of a file in dir. With no dir, it looks for no further plugins.
+func parseList(text []byte, dir string) (*libcni.NetworkConfigList, error) {
+	fields, err := parseObject(text)
 	if err != nil {
 		return nil, err
 	}
@@ -57,8 +74,8 @@ func readList(file string) (*libcni.NetworkConfigList, error) {
 	if supported := version.All.SupportedVersions(); list.CNIVersion != "" && !slices.Contains(supported, list.CNIVersion) {
 		return nil, fmt.Errorf("cniVersion %q is not one of %s", list.CNIVersion, strings.Join(supported, ", "))
 	}
-	if !list.LoadOnlyInlinedPlugins {
-		if list, err = inlinePlugins(list, fields, filepath.Join(filepath.Dir(file), list.Name)); err != nil {
+	if dir != "" && !list.LoadOnlyInlinedPlugins {
+		if list, err = inlinePlugins(list, fields, filepath.Join(dir, list.Name)); err != nil {
 			return nil, err
 		}
 	}
@@ -82,7 +99,10 @@ func inlinePlugins(list *libcni.NetworkConfigList, fields map[string]json.RawMes
 		plugins = append(plugins, plugin.Bytes)
 	}
 	for _, file := range files {
-		text, _, err := readObject(file)
+		text, err := readText(file)
+		if err == nil {
+			_, err = parseObject(text)
+		}
 		if err == nil {
 			_, err = libcni.NetworkPluginConfFromBytes(text)
 		}
@@ -105,26 +125,27 @@ func parseFields(fields map[string]json.RawMessage) (*libcni.NetworkConfigList, 
 	return libcni.NetworkConfFromBytes(text)
 }
 
-func readObject(file string) (text []byte, fields map[string]json.RawMessage, err error) {
+func readText(file string) ([]byte, error) {
 	// A FIFO must not block the open.
 	handle, err := os.OpenFile(file, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	defer func() { _ = handle.Close() }()
-	if info, err := handle.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > maxConfigBytes {
-		return nil, nil, errors.Join(err, errors.New("it is not a regular file of at most 1 MiB"))
+	if info, err := handle.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > MaxBytes {
+		return nil, errors.Join(err, errors.New("it is not a regular file of at most 1 MiB"))
 	}
-	if text, err = io.ReadAll(handle); err != nil {
-		return nil, nil, err
-	}
-	text = bytes.TrimPrefix(text, []byte("\uFEFF"))
+	text, err := io.ReadAll(handle)
+	return bytes.TrimPrefix(text, []byte("\uFEFF")), err
+}
+
+func parseObject(text []byte) (fields map[string]json.RawMessage, err error) {
 	err = json.Unmarshal(text, &fields)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return nil, nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")), err)
+		return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")), err)
 	}
 	if err != nil || fields == nil {
-		return nil, nil, errors.New("it is not a JSON object")
+		return nil, errors.New("it is not a JSON object")
 	}
-	return text, fields, nil
+	return fields, nil
 }
