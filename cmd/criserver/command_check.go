@@ -7,11 +7,13 @@ import (
 	"io"
 	"path/filepath"
 
+	"github.com/opencontainers/selinux/go-selinux"
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
 	"github.com/criserver/criserver/cmd/criserver/internal/check"
 	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/internal/state"
 )
 
@@ -75,6 +77,8 @@ func checkNode(ctx context.Context, settings *config.Config, kubeletDir string) 
 		Network:    newCNI(settings, dirs, nil).Check,
 		Root:       "/",
 		KubeletDir: kubeletDir,
+		SELinux:    selinux.GetEnabled(),
+		Rlimits:    spec.ProbeRlimitCeilings(),
 		SavedDriver: func() (string, error) {
 			node, err := state.ReadNode(dirs.root)
 			return node.GetCgroupDriver(), err

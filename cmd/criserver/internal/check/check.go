@@ -8,6 +8,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/network"
 )
 
@@ -49,6 +50,9 @@ type Node struct {
 	SavedDriver func() (string, error)
 	// KubeletDir has no link in it.
 	KubeletDir string
+	// SELinux is set if the kernel has it enabled.
+	SELinux bool
+	Rlimits spec.RlimitCeilings
 }
 
 // Report is the findings, in the order that an operator should deal with them.
@@ -67,6 +71,7 @@ func Run(ctx context.Context, node Node) *Report {
 	r.forwarding(node)
 	r.propagation(node)
 	r.swap(node)
+	r.settings(node, facts)
 	if facts != nil {
 		r.pauseImage(ctx, node)
 		r.otherCRIPods(ctx, node)
