@@ -16,8 +16,9 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
-// reservedLabels steer us or containerd. A request's labels with these prefixes stay in its record only.
-var reservedLabels = []string{"io.criserver.", "io.cri-containerd.", "containerd.io/"}
+// reservedLabels steer us or containerd, or would pass for annotations. A request's labels with these
+// prefixes stay in its record only.
+var reservedLabels = []string{"io.criserver.", "io.cri-containerd.", "containerd.io/", backend.LabelAnnotationPrefix}
 
 // identity is the value of backend.LabelIdentity. It is stored state: fields are only ever added.
 type identity struct {

@@ -23,6 +23,9 @@ const (
 	RoleScratch = "scratch"
 )
 
+// LabelAnnotationPrefix comes before the key of an annotation that Docker holds as a label.
+const LabelAnnotationPrefix = "annotation."
+
 // Labels that kubelet sets, and that monitoring agents read from the daemon.
 const (
 	LabelPodName       = "io.kubernetes.pod.name"

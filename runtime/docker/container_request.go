@@ -106,6 +106,7 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 	}
 	config, host := request.Config, request.HostConfig
 	config.Labels[backend.LabelContainerName] = pauseName
+	labelAnnotations(config.Labels, pause.Pod.Config.GetAnnotations())
 	setUser(request, pause.User)
 	host.LogConfig = container.LogConfig{Type: "none"}
 	err = d.confine(host, &pause.Security, &runtimeapi.LinuxContainerSecurityContext{
@@ -150,6 +151,7 @@ func (b *Backend) containerRequest(d *daemon, c *backend.Container) (*container.
 		return nil, err
 	}
 	config, host := request.Config, request.HostConfig
+	labelAnnotations(config.Labels, c.Config.GetAnnotations())
 	config.Tty, config.OpenStdin, config.StdinOnce = c.Config.GetTty(), c.Config.GetStdin(), c.Config.GetStdinOnce()
 	if c.StopSignal != 0 {
 		config.StopSignal = strconv.Itoa(int(c.StopSignal))
