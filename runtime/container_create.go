@@ -69,6 +69,7 @@ func containerRecord(v *podView, resolved *spec.Container, digest string) *state
 		Metadata: config.GetMetadata(), Labels: config.GetLabels(), Annotations: config.GetAnnotations(), Mounts: resolved.StatusMounts,
 		Image: config.GetImage(), ImageId: resolved.Image.ID, ImageName: resolved.ImageName, ImageRef: resolved.ImageRef,
 		Resources: resolved.Resources, User: resolved.User, StopSignal: int32(resolved.StopSignal), Tty: config.GetTty(), Stdin: config.GetStdin(),
+		RequestRest: requestRest(config),
 	}
 	if dir := v.GetConfig().GetLogDirectory(); dir != "" {
 		record.LogDirectory, record.LogPath = dir, config.GetLogPath()

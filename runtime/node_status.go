@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"strings"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -51,7 +52,7 @@ func (s *Service) readiness() (reason string, err error) {
 }
 
 // Status reports trouble as a false condition, never as an error.
-func (s *Service) Status(_ context.Context, request *runtimeapi.StatusRequest) (*runtimeapi.StatusResponse, error) {
+func (s *Service) Status(ctx context.Context, request *runtimeapi.StatusRequest) (*runtimeapi.StatusResponse, error) {
 	saved := s.node.saved.Load()
 	reason, err := s.readiness()
 	response := &runtimeapi.StatusResponse{
@@ -71,7 +72,20 @@ func (s *Service) Status(_ context.Context, request *runtimeapi.StatusRequest) (
 		Swap: s.resolver.Limits.Swap, Hugepages: s.resolver.Limits.Hugepages, AppArmor: s.resolver.Confine.AppArmor, NRI: s.plugins != nil,
 		RootDir: s.store.Root(), ImageDir: facts.ImageDir, LayerDir: facts.LayerDir, PodCIDRs: saved.GetPodCidrs(),
 	})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, describeLimit)
+	defer cancel()
+	config, err := verbose("config", pluginConfig{SandboxImage: s.options.Images.PauseName(ctx)})
+	maps.Copy(response.Info, config)
 	return response, err
+}
+
+// pluginConfig is the part of the configuration of containerd's CRI plugin that others read. kubeadm compares
+// this image with its own (SandboxImage, in its app/util/runtime/runtime.go).
+type pluginConfig struct {
+	SandboxImage string `json:"sandboxImage"`
 }
 
 func condition(kind, reason string, err error) *runtimeapi.RuntimeCondition {

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -48,6 +49,7 @@ type podNetwork interface {
 	Plan(podID, netNS string, config *runtimeapi.PodSandboxConfig, podCIDRs []string, cgroupPath string) (*network.Attachment, error)
 	Add(ctx context.Context, attachment *network.Attachment) (ips []string, err error)
 	Del(ctx context.Context, attachment *network.Attachment) error
+	Result(attachment *network.Attachment) (*types100.Result, error)
 	DelCached(ctx context.Context, podID string) error
 	GC(ctx context.Context, livePodIDs func() []string) error
 }

@@ -70,7 +70,7 @@ type Containers interface {
 	Spool(ref Ref) crilog.Source
 	// Cgroup says where the container's processes are, or will be once it starts. It asks no shim.
 	Cgroup(ctx context.Context, ref Ref) (Cgroup, error)
-	// Describe returns, as JSON, what the daemon holds for the container, for verbose status.
+	// Describe returns, as JSON, what the daemon holds for the container, for verbose status. It has the keys of a Description.
 	Describe(ctx context.Context, ref Ref) ([]byte, error)
 }
 

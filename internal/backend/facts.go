@@ -29,7 +29,7 @@ type Facts struct {
 	LayerDir string
 	// KeepsContainers reports whether containers outlive a restart of the daemon.
 	KeepsContainers bool
-	// PluginOn is set while containerd's own CRI plugin runs. It is never set on Docker.
+	// PluginOn is set while containerd's own CRI plugin runs, be that the containerd under Docker.
 	PluginOn bool
 	// Handlers are the runtime handlers. The default has the empty name.
 	Handlers []Handler
@@ -49,6 +49,8 @@ type Facts struct {
 // Handler is a runtime handler, as a RuntimeClass names it.
 type Handler struct {
 	Name string
+	// RuntimeType and Snapshotter are set where a pod may have no pause container to ask about.
+	RuntimeType, Snapshotter string
 	// Sandboxed is set for a runtime, such as a virtual machine, that needs a pause container.
 	Sandboxed         bool
 	RecursiveReadOnly bool

@@ -659,8 +659,11 @@ type Container struct {
 	// On cgroup v2, how many OOM kills the parent cgroup counted for removed children when the container started.
 	// It is absent where that is not known.
 	OomKillsBefore *uint64 `protobuf:"varint,35,opt,name=oom_kills_before,json=oomKillsBefore,proto3,oneof" json:"oom_kills_before,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// What no field above holds of the request, such as its security context. It has no environment, and each
+	// word of the command and arguments is empty. It is absent where an earlier release made the container.
+	RequestRest   *v1.ContainerConfig `protobuf:"bytes,36,opt,name=request_rest,json=requestRest,proto3" json:"request_rest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Container) Reset() {
@@ -938,6 +941,13 @@ func (x *Container) GetOomKillsBefore() uint64 {
 	return 0
 }
 
+func (x *Container) GetRequestRest() *v1.ContainerConfig {
+	if x != nil {
+		return x.RequestRest
+	}
+	return nil
+}
+
 type Attachment_Argument struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1057,7 +1067,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\fcapabilities\x18\x04 \x01(\fR\fcapabilities\x1a4\n" +
 	"\bArgument\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\x83\f\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xc3\f\n" +
 	"\tContainer\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x17\n" +
@@ -1099,7 +1109,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\x0elog_unfinished\x18  \x01(\bR\rlogUnfinished\x12\x19\n" +
 	"\bnri_view\x18! \x01(\fR\anriView\x12,\n" +
 	"\x12oom_score_outdated\x18\" \x01(\bR\x10oomScoreOutdated\x12-\n" +
-	"\x10oom_kills_before\x18# \x01(\x04H\x00R\x0eoomKillsBefore\x88\x01\x01\x1a9\n" +
+	"\x10oom_kills_before\x18# \x01(\x04H\x00R\x0eoomKillsBefore\x88\x01\x01\x12>\n" +
+	"\frequest_rest\x18$ \x01(\v2\x1b.runtime.v1.ContainerConfigR\vrequestRest\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -1148,6 +1159,7 @@ var file_proto_statev1_state_proto_goTypes = []any{
 	(*v1.Mount)(nil),                   // 15: runtime.v1.Mount
 	(*v1.LinuxContainerResources)(nil), // 16: runtime.v1.LinuxContainerResources
 	(*v1.LinuxContainerUser)(nil),      // 17: runtime.v1.LinuxContainerUser
+	(*v1.ContainerConfig)(nil),         // 18: runtime.v1.ContainerConfig
 }
 var file_proto_statev1_state_proto_depIdxs = []int32{
 	10, // 0: criserver.state.v1.Node.handlers:type_name -> runtime.v1.RuntimeHandler
@@ -1166,11 +1178,12 @@ var file_proto_statev1_state_proto_depIdxs = []int32{
 	16, // 13: criserver.state.v1.Container.resources:type_name -> runtime.v1.LinuxContainerResources
 	16, // 14: criserver.state.v1.Container.pending_resources:type_name -> runtime.v1.LinuxContainerResources
 	17, // 15: criserver.state.v1.Container.user:type_name -> runtime.v1.LinuxContainerUser
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	18, // 16: criserver.state.v1.Container.request_rest:type_name -> runtime.v1.ContainerConfig
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_proto_statev1_state_proto_init() }

@@ -226,11 +226,8 @@ func (b *Backend) Describe(ctx context.Context, ref backend.Ref) ([]byte, error)
 		return nil, err
 	}
 	return json.Marshal(struct {
-		Namespace   string            `json:"namespace"`
-		RuntimeType string            `json:"runtimeType"`
-		Snapshotter string            `json:"snapshotter"`
-		SnapshotKey string            `json:"snapshotKey"`
-		Labels      map[string]string `json:"labels"`
-		RuntimeSpec *specs.Spec       `json:"runtimeSpec"`
-	}{b.options.Namespace, record.GetRuntime().GetName(), record.GetSnapshotter(), record.GetSnapshotKey(), record.GetLabels(), spec})
+		Namespace string            `json:"namespace"`
+		Labels    map[string]string `json:"labels"`
+		backend.Description
+	}{b.options.Namespace, record.GetLabels(), backend.Description{Runtime: containerdapi.RuntimeOf(record), Image: record.GetImage(), Spec: spec}})
 }

@@ -56,6 +56,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		} else if err != nil {
 			return nil, err
 		}
+		probed.RuntimeType, probed.Snapshotter = handler.Type, handler.Snapshotter
 		current.handlers[name] = probed
 		facts.Handlers = append(facts.Handlers, probed)
 		if name == "" {

@@ -7,7 +7,8 @@ package docker
 //
 //	File         What it does, and why the API cannot                               Docker
 //	containerd*  Follows task events. It hears of a process before Docker's start   all
-//	             returns, so that CNI can run meanwhile.
+//	             returns, so that CNI can run meanwhile. Reads a running container's
+//	             OCI spec for a verbose status, and sees whether the CRI plugin is on.
 //	exit*        Saves each exit event, and corrects an exit code that dockerd      all
 //	             lost when it was killed, or made up for a slow shim.
 //	processes    Kills the OCI runtime, because a start cannot be cancelled; what   all

@@ -18,15 +18,19 @@ func (*Backend) Cgroup(_ context.Context, ref backend.Ref) (backend.Cgroup, erro
 	return loadInfo(ref).onHost(ref.ID).Cgroup, nil
 }
 
-// onHost names the container's cgroup as Docker does (withCgroups in moby's daemon/oci_linux.go).
 func (i containerInfo) onHost(id string) host.Container {
-	switch {
-	case i.CgroupParent == "" || id == "":
+	if i.CgroupParent == "" || id == "" {
 		return host.Container{ID: id}
-	case i.Systemd:
-		return host.ContainerAt(id, i.CgroupParent+":docker:"+id)
 	}
-	return host.ContainerAt(id, path.Join(i.CgroupParent, id))
+	return host.ContainerAt(id, i.cgroupsPath(id))
+}
+
+// cgroupsPath names the container's cgroup as Docker does in its OCI spec (withCgroups in moby's daemon/oci_linux.go).
+func (i containerInfo) cgroupsPath(id string) string {
+	if i.Systemd {
+		return i.CgroupParent + ":docker:" + id
+	}
+	return path.Join(i.CgroupParent, id)
 }
 
 // cgroupSettings returns the limits that the Engine API cannot express.

@@ -2,11 +2,15 @@ package docker
 
 import (
 	"context"
+	"encoding/json"
 	"os"
 	"strings"
 	"time"
 
 	taskevents "github.com/containerd/containerd/api/events"
+	containersapi "github.com/containerd/containerd/api/services/containers/v1"
+	"github.com/containerd/containerd/v2/plugins"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc"
 
@@ -96,4 +100,29 @@ func (b *Backend) handleTaskEvent(ctx context.Context, api *containerdapi.Client
 			}
 		}
 	}
+}
+
+// runningSpec returns nil if Docker's containerd does not give the spec. It has one only from a container's
+// start to its exit (moby's daemon/start.go).
+func (d *daemon) runningSpec(ctx context.Context, id string) (spec *specs.Spec, _ backend.Runtime) {
+	if d.containerd == nil {
+		return nil, backend.Runtime{}
+	}
+	reply, err := d.containerd.Records.Get(ctx, &containersapi.GetContainerRequest{ID: id})
+	if err != nil || json.Unmarshal(reply.GetContainer().GetSpec().GetValue(), &spec) != nil {
+		return nil, backend.Runtime{}
+	}
+	return spec, containerdapi.RuntimeOf(reply.GetContainer())
+}
+
+// hasCRIPlugin reports whether Docker's containerd says that its CRI plugin runs. Only a warning depends
+// on that, so it is not worth a long wait.
+func (d *daemon) hasCRIPlugin(ctx context.Context) bool {
+	if d.containerd == nil {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	reply, err := d.containerd.IntrospectionService().Plugins(ctx, "type=="+string(plugins.GRPCPlugin)+",id==cri")
+	return err == nil && len(reply.GetPlugins()) > 0 && reply.GetPlugins()[0].GetInitErr() == nil
 }

@@ -13,6 +13,9 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 )
 
+// allDevices is the cgroup rule that lets a container use any device.
+const allDevices = "a *:* rwm"
+
 // privilegedFlagFails is true with Docker 20.10 on a node that is itself a container. The flag then asks
 // for capabilities that the node does not hold, and the start fails. Later releases ask only for those
 // that they hold (moby's daemon/pkg/oci/caps/utils_linux.go).
@@ -38,7 +41,7 @@ func expandPrivileged(host *container.HostConfig, c *backend.Container, mounts [
 	if c.Security.AppArmor.Type == runtimeapi.SecurityProfile_RuntimeDefault {
 		host.SecurityOpt = append(host.SecurityOpt, "apparmor=unconfined")
 	}
-	host.DeviceCgroupRules = []string{"a *:* rwm"}
+	host.DeviceCgroupRules = []string{allDevices}
 	devices, err := oci.HostDevices()
 	if err != nil {
 		return nil, fmt.Errorf("privileged: list the node's devices: %w", err)

@@ -115,10 +115,17 @@ func (d *daemon) inspect(ctx context.Context, id string) (*container.InspectResp
 	if err != nil {
 		return nil, err
 	}
-	if inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil {
-		return nil, fmt.Errorf("the daemon's description of container %s is incomplete", id)
+	if err := checkComplete(&inspected, id); err != nil {
+		return nil, err
 	}
 	return &inspected, nil
+}
+
+func checkComplete(inspected *container.InspectResponse, id string) error {
+	if inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil {
+		return fmt.Errorf("the daemon's description of container %s is incomplete", id)
+	}
+	return nil
 }
 
 func translateState(s *container.State) backend.State {
@@ -145,16 +152,4 @@ func parseTime(text string) time.Time {
 		return time.Time{}
 	}
 	return parsed
-}
-
-// Describe returns what docker inspect shows.
-func (b *Backend) Describe(ctx context.Context, ref backend.Ref) ([]byte, error) {
-	d, err := b.daemon()
-	if err != nil {
-		return nil, err
-	}
-	return ask(d, "container_inspect", func() ([]byte, error) {
-		_, raw, err := d.api.ContainerInspectWithRaw(ctx, ref.ID, false)
-		return raw, err
-	})
 }

@@ -66,6 +66,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	}
 	d.containerd = b.connectContainerd(d)
 	d.facts = d.describe(d.imageDir(ctx))
+	d.facts.PluginOn = d.hasCRIPlugin(ctx)
 	b.current.Swap(d).close()
 	return d.facts, nil
 }

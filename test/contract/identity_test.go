@@ -152,7 +152,7 @@ func TestIdentityInVerboseStatus(t *testing.T) {
 		assert.Equal(t, pod.ID, info.SandboxID)
 		assert.Contains(t, string(info.RuntimeSpec)+string(info.Daemon), `"24680"`, "what the daemon was asked")
 		assertSameMessage(t, pod.Config, podInfo.Config)
-		assert.Equal(t, pauseProcessesOf(pod) == 1, podInfo.PID > 0)
+		assert.Equal(t, namespaceLink(t, info.PID, "net"), namespaceLink(t, podInfo.PID, "net"))
 		for kind, path := range map[string]string{"net": podInfo.Namespaces.Net, "ipc": podInfo.Namespaces.IPC} {
 			pinned, err := os.Stat(path)
 			require.NoError(t, err)
