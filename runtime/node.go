@@ -83,6 +83,7 @@ func (s *Service) learn(facts *backend.Facts) error {
 	if s.options.Containers.IgnoreImageVolumes && facts.ForcesImageVolumes {
 		logrus.Warn(spec.ImageVolumesForced)
 	}
+	s.warnOfPlugin(facts)
 	s.daemon.SetFacts(facts)
 	err := s.changeNode(func(n *statev1.Node) {
 		n.CgroupDriver = cmp.Or(facts.CgroupDriver, n.CgroupDriver)

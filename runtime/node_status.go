@@ -62,6 +62,10 @@ func (s *Service) Status(ctx context.Context, request *runtimeapi.StatusRequest)
 		}},
 		RuntimeHandlers: saved.GetHandlers(), Features: saved.GetFeatures(),
 	}
+	if s.plugins.Running() {
+		// This is no reason for RuntimeReady to be false, which would have the node's running pods evicted.
+		response.Status.Conditions = append(response.Status.Conditions, condition("NRIReady", "NRISocketUnavailable", s.plugins.Reachable()))
+	}
 	if !request.GetVerbose() {
 		return response, nil
 	}

@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
@@ -38,6 +39,18 @@ func (h nriHost) Snapshot() (pods []*statev1.Pod, containers []*statev1.Containe
 
 func (h nriHost) Update(ctx context.Context, update nri.Update) error {
 	return h.s.applyUpdates(ctx, []nri.Update{update})
+}
+
+func (h nriHost) Process(ctx context.Context, record *statev1.Container) (*specs.Process, error) {
+	described, err := h.s.backend.Describe(ctx, backend.Ref{ID: record.GetId(), Key: record.GetKey(), Dir: h.s.store.Containers.Dir(record.GetKey())})
+	if err != nil {
+		return nil, err
+	}
+	description := backend.Description{Spec: &specs.Spec{Process: &specs.Process{}}}
+	if err := json.Unmarshal(described, &description); err != nil {
+		return nil, err
+	}
+	return description.Spec.Process, nil
 }
 
 // enablePlugins prepares NRI, which starts with the first connection.

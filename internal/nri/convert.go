@@ -34,11 +34,11 @@ func podOf(record *statev1.Pod) *api.PodSandbox {
 }
 
 // rememberSpec keeps what plugins want to know of a spec, so that later events and a later run have it.
-func rememberSpec(record *statev1.Container, spec *specs.Spec) (err error) {
+func (p *Plugins) rememberSpec(record *statev1.Container, spec *specs.Spec) (err error) {
+	p.rememberProcess(record, spec.Process)
 	user := spec.Process.User
 	view := &api.Container{
-		Annotations: spec.Annotations, Args: spec.Process.Args, Env: spec.Process.Env,
-		Mounts: api.FromOCIMounts(spec.Mounts), Hooks: api.FromOCIHooks(spec.Hooks),
+		Annotations: spec.Annotations, Mounts: api.FromOCIMounts(spec.Mounts), Hooks: api.FromOCIHooks(spec.Hooks),
 		User: &api.User{Uid: user.UID, Gid: user.GID, AdditionalGids: user.AdditionalGids},
 		Linux: &api.LinuxContainer{
 			Namespaces: api.FromOCILinuxNamespaces(spec.Linux.Namespaces), Devices: api.FromOCILinuxDevices(spec.Linux.Devices),

@@ -21,6 +21,9 @@ import (
 
 // RunPod lets plugins refuse a new pod. It sets announced as they are told.
 func (p *Plugins) RunPod(ctx context.Context, pod *statev1.Pod, announced *atomic.Bool) error {
+	if err := p.Reachable(); err != nil {
+		return err
+	}
 	return p.call("RunPodSandbox", func(nri *adaptation.Adaptation) error {
 		announced.Store(true)
 		return nri.RunPodSandbox(ctx, &api.RunPodSandboxRequest{Pod: podOf(pod)})
@@ -61,13 +64,16 @@ func (p *Plugins) RemovePod(ctx context.Context, pod *statev1.Pod) {
 // Creating lets plugins refuse a container or edit its spec, and returns their updates to others.
 // Before any plugin can join, it calls announce with the record as the plugins left it.
 func (p *Plugins) Creating(ctx context.Context, pod *statev1.Pod, record *statev1.Container, spec *specs.Spec, announce func(*statev1.Container)) (others []Update, err error) {
+	if err := p.Reachable(); err != nil {
+		return nil, err
+	}
 	err = p.call("CreateContainer", func(nri *adaptation.Adaptation) error {
 		record = proto.CloneOf(record)
 		defer announce(record)
-		if err := rememberSpec(record, spec); err != nil {
+		if err := p.rememberSpec(record, spec); err != nil {
 			return err
 		}
-		response, err := nri.CreateContainer(ctx, &api.CreateContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		response, err := nri.CreateContainer(ctx, &api.CreateContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 		if err != nil {
 			return err
 		}
@@ -81,7 +87,7 @@ func (p *Plugins) Creating(ctx context.Context, pod *statev1.Pod, record *statev
 		if others, err = updatesOf(response.GetUpdate()); err != nil {
 			return err
 		}
-		return rememberSpec(record, spec)
+		return p.rememberSpec(record, spec)
 	})
 	return others, err
 }
@@ -102,21 +108,21 @@ func (p *Plugins) adjust(spec *specs.Spec, adjustment *api.ContainerAdjustment) 
 // Created follows Creating.
 func (p *Plugins) Created(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
 	p.tell(ctx, "PostCreateContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
-		return nri.PostCreateContainer(ctx, &api.PostCreateContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		return nri.PostCreateContainer(ctx, &api.PostCreateContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 	})
 }
 
 // Starting lets plugins refuse a start.
 func (p *Plugins) Starting(ctx context.Context, pod *statev1.Pod, record *statev1.Container) error {
 	return p.call("StartContainer", func(nri *adaptation.Adaptation) error {
-		return nri.StartContainer(ctx, &api.StartContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		return nri.StartContainer(ctx, &api.StartContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 	})
 }
 
 // Started follows Starting.
 func (p *Plugins) Started(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
 	p.tell(ctx, "PostStartContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
-		return nri.PostStartContainer(ctx, &api.PostStartContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		return nri.PostStartContainer(ctx, &api.PostStartContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 	})
 }
 
@@ -124,7 +130,7 @@ func (p *Plugins) Started(ctx context.Context, pod *statev1.Pod, record *statev1
 func (p *Plugins) Updating(ctx context.Context, pod *statev1.Pod, record *statev1.Container, asked *runtimeapi.LinuxContainerResources) (own *runtimeapi.LinuxContainerResources, others []Update, err error) {
 	own = asked
 	err = p.call("UpdateContainer", func(nri *adaptation.Adaptation) error {
-		response, err := nri.UpdateContainer(ctx, &api.UpdateContainerRequest{Pod: podOf(pod), Container: containerOf(record), LinuxResources: resourcesToNRI(asked)})
+		response, err := nri.UpdateContainer(ctx, &api.UpdateContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record), LinuxResources: resourcesToNRI(asked)})
 		if err != nil {
 			return err
 		}
@@ -142,14 +148,14 @@ func (p *Plugins) Updating(ctx context.Context, pod *statev1.Pod, record *statev
 // Updated follows Updating.
 func (p *Plugins) Updated(ctx context.Context, pod *statev1.Pod, record *statev1.Container) {
 	p.tell(ctx, "PostUpdateContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
-		return nri.PostUpdateContainer(ctx, &api.PostUpdateContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		return nri.PostUpdateContainer(ctx, &api.PostUpdateContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 	})
 }
 
 // Stopped reports an exit, and returns the plugins' updates to other containers.
 func (p *Plugins) Stopped(ctx context.Context, pod *statev1.Pod, record *statev1.Container) (others []Update) {
 	p.tell(ctx, "StopContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
-		response, err := nri.StopContainer(ctx, &api.StopContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		response, err := nri.StopContainer(ctx, &api.StopContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 		if err == nil {
 			others, err = updatesOf(response.GetUpdate())
 		}
@@ -164,7 +170,8 @@ func (p *Plugins) Removed(ctx context.Context, pod *statev1.Pod, record *statev1
 		others = p.Stopped(ctx, pod, record)
 	}
 	p.tell(ctx, "RemoveContainer", func(ctx context.Context, nri *adaptation.Adaptation) error {
-		return nri.RemoveContainer(ctx, &api.RemoveContainerRequest{Pod: podOf(pod), Container: containerOf(record)})
+		defer p.processes.Delete(record.GetKey())
+		return nri.RemoveContainer(ctx, &api.RemoveContainerRequest{Pod: podOf(pod), Container: p.describe(ctx, record)})
 	})
 	return others
 }

@@ -4,12 +4,17 @@ package nri
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/containerd/nri/pkg/adaptation"
 	"github.com/containerd/nri/pkg/api"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/sirupsen/logrus"
+	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/proto/statev1"
@@ -19,11 +24,16 @@ import (
 // for a plugin that synchronizes with a full node.
 const requestLimit = 10 * time.Second
 
+// claimEvery is how soon a socket that has become free is taken, while no call asks for it.
+const claimEvery = time.Second
+
 // Host is the runtime that the plugins work on.
 type Host interface {
 	// Snapshot returns everything that plugins have been told of.
 	Snapshot() ([]*statev1.Pod, []*statev1.Container)
 	Update(ctx context.Context, update Update) error
+	// Process asks the daemon for the process in a container's spec.
+	Process(ctx context.Context, record *statev1.Container) (*specs.Process, error)
 }
 
 // Update is a plugin's change to a container's resources. Zero fields stay as they are.
@@ -35,37 +45,88 @@ type Update struct {
 
 // Plugins are the connected plugins. A nil *Plugins has none, and every hook does nothing.
 type Plugins struct {
-	socket, version string
-	cdiSpecDirs     []string
-	host            Host
-	started         atomic.Pointer[adaptation.Adaptation]
+	socket      socket
+	version     string
+	cdiSpecDirs []string
+	host        Host
+	started     atomic.Pointer[adaptation.Adaptation]
+	stopped     chan struct{}
+	// processes holds a process for each container's key.
+	processes sync.Map
 }
 
 // New returns plugins that can connect once Start is called.
-func New(socket, version string, cdiSpecDirs []string, host Host) *Plugins {
-	return &Plugins{socket: socket, version: version, cdiSpecDirs: cdiSpecDirs, host: host}
+func New(socketPath, version string, cdiSpecDirs []string, host Host) *Plugins {
+	return &Plugins{socket: socket{path: socketPath}, version: version, cdiSpecDirs: cdiSpecDirs, host: host, stopped: make(chan struct{})}
 }
 
-// Start launches the installed plugins and listens for others, unless it has done so already.
+// Start launches the installed plugins and listens for others, unless it has done so already. If another
+// server has the socket, it is taken once it is free, and Reachable fails until then.
 func (p *Plugins) Start() error {
 	if p == nil || p.started.Load() != nil {
 		return nil
 	}
-	adaptation.SetPluginRequestTimeout(requestLimit)
-	nri, err := adaptation.New("criserver", p.version, p.synchronize, p.update, adaptation.WithSocketPath(p.socket))
-	if err == nil {
-		err = nri.Start()
-	}
+	nri, err := p.startLibrary()
 	if err != nil {
-		return fmt.Errorf("start NRI on %s: %w", p.socket, err)
+		return fmt.Errorf("start NRI on %s: %w", p.socket.path, err)
 	}
 	p.started.Store(nri)
+	_ = p.socket.claim() // It logs its failure.
+	go p.keepSocket()
 	return nil
 }
 
-// Stop disconnects the plugins.
+// startLibrary leaves the library's socket without a name, so that no one else can reach, replace or remove it.
+func (p *Plugins) startLibrary() (*adaptation.Adaptation, error) {
+	parent := filepath.Dir(p.socket.path)
+	if err := os.MkdirAll(parent, 0o700); err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp(parent, ".")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	path := filepath.Join(dir, "s")
+	adaptation.SetPluginRequestTimeout(requestLimit)
+	nri, err := adaptation.New("criserver", p.version, p.synchronize, p.update, adaptation.WithSocketPath(path))
+	if err != nil {
+		return nil, err
+	}
+	if err := nri.Start(); err != nil {
+		return nil, err
+	}
+	if p.socket.library, err = os.OpenFile(path, unix.O_PATH, 0); err != nil {
+		nri.Stop()
+		return nil, err
+	}
+	return nri, nil
+}
+
+func (p *Plugins) keepSocket() {
+	for {
+		select {
+		case <-p.stopped:
+			return
+		case <-time.After(claimEvery):
+			_ = p.socket.claim()
+		}
+	}
+}
+
+// Reachable says why plugins cannot connect. Nothing new may run then, since it would miss their adjustments.
+func (p *Plugins) Reachable() error {
+	if !p.Running() {
+		return nil
+	}
+	return p.socket.claim()
+}
+
+// Stop ends the launched plugins, and gives the socket up.
 func (p *Plugins) Stop() {
 	if nri := p.running(); nri != nil {
+		close(p.stopped)
+		p.socket.close()
 		nri.Stop()
 	}
 }
@@ -109,7 +170,7 @@ func (p *Plugins) synchronize(ctx context.Context, send adaptation.SyncCB) error
 	}
 	var containers []*api.Container
 	for _, record := range containerRecords {
-		containers = append(containers, containerOf(record))
+		containers = append(containers, p.describe(ctx, record))
 	}
 	updates, err := send(ctx, pods, containers)
 	if err != nil {

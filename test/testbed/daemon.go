@@ -45,6 +45,8 @@ type DaemonConfig struct {
 
 	// CRIPlugin turns containerd's own CRI plugin on. It serves on [ContainerdSocket].
 	CRIPlugin bool
+	// OnlyCRIServiceOff turns the plugin off as docs/install.md does, which leaves its parts and NRI loaded.
+	OnlyCRIServiceOff bool
 }
 
 // Daemon controls dockerd or containerd.
@@ -134,7 +136,9 @@ func containerdLaunch(c DaemonConfig) launch {
 		return launch{unit: Containerd}
 	}
 	disabled := `"io.containerd.internal.v1.opt"` // it would create /opt/containerd on the host
-	if !c.CRIPlugin && !IsBuiltin() {
+	if c.OnlyCRIServiceOff {
+		disabled += `, "io.containerd.grpc.v1.cri"`
+	} else if !c.CRIPlugin && !IsBuiltin() {
 		disabled += `, "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images", "io.containerd.cri.v1.runtime", "io.containerd.nri.v1.nri"`
 	}
 	const file = nodeDir + "/containerd.toml"

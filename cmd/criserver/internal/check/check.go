@@ -72,7 +72,9 @@ func Run(ctx context.Context, node Node) *Report {
 	r.propagation(node)
 	r.swap(node)
 	r.settings(node, facts)
+	r.nriSocket(ctx, node)
 	if facts != nil {
+		r.criPlugin(node, facts)
 		r.pauseImage(ctx, node)
 		r.otherCRIPods(ctx, node)
 		r.features(facts)

@@ -1,0 +1,90 @@
+package check
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/nri"
+)
+
+// criPlugin looks for containerd's own CRI plugin. Only that starts containerd's NRI, though NRI is a
+// plugin of its own (Run, in containerd's internal/cri/server/service.go).
+func (r *Report) criPlugin(node Node, facts *backend.Facts) {
+	const check = "cri-plugin"
+	onContainerd := node.Config.Backend == config.Containerd
+	if !facts.PluginOn {
+		if onContainerd {
+			r.ok(check, "containerd's own CRI plugin is off")
+		}
+		return
+	}
+	hazards := []string{backend.PluginBlindsAgents}
+	if onContainerd {
+		hazards = append(hazards, backend.PluginHidesNetwork)
+	}
+	if node.Config.NRISocket != "" {
+		hazards = append(hazards, backend.PluginTakesNRI)
+	}
+	for _, hazard := range hazards {
+		r.add(check, Warning, backend.PluginFix, "%s", hazard)
+	}
+}
+
+func (r *Report) nriSocket(ctx context.Context, node Node) {
+	const check = "nri-socket"
+	path := node.Config.NRISocket
+	if path == "" {
+		return
+	}
+	if file, err := os.Lstat(filepath.Join(node.Root, path)); err == nil && file.Mode().Type() != fs.ModeSocket {
+		r.add(check, Error, "Remove it, or choose another nri-socket.", "%s exists and is not a socket, so new pods are refused", path)
+		return
+	}
+	pid, err := listenerOf(ctx, filepath.Join(node.Root, path))
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ECONNREFUSED) {
+		r.ok(check, "%s is free", path)
+		return
+	} else if err != nil {
+		r.add(check, Warning, "Run this as root.", "it cannot be told who listens on %s: %v", path, err)
+		return
+	}
+	// A name that cannot be read is that of no process of ours.
+	listener, _ := node.read(fmt.Sprintf("/proc/%d/comm", pid))
+	if own, err := node.read("/proc/self/comm"); err == nil && listener == own {
+		r.ok(check, "criserver listens on %s", path)
+		return
+	}
+	r.add(check, Error, nri.TakenFix, "process %d (%s) listens on %s, so NRI plugins cannot reach criserver, which refuses new pods until the socket is free",
+		pid, strings.TrimSpace(listener), path)
+}
+
+// listenerOf returns the process that listens on a socket.
+func listenerOf(ctx context.Context, path string) (pid int32, err error) {
+	conn, err := (&net.Dialer{Timeout: answerTimeout}).DialContext(ctx, "unix", path)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	raw, err := conn.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var peer *unix.Ucred
+	var peerErr error
+	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err = errors.Join(err, peerErr); err != nil {
+		return 0, err
+	}
+	return peer.Pid, nil
+}
