@@ -31,6 +31,8 @@ func TestAnOOMKillThatOnlyTheDaemonSawCountsAndIsMetered(t *testing.T) {
 func TestTheCounterIsReadBeforeAnInspectRemovesTheCgroup(t *testing.T) {
 	for _, restart := range []bool{false, true} {
 		on(t, fake.Containerd, func(_ *testing.T, r *rig) {
+			r.options.LatePause = false // The hook below takes each Inspect for this container's.
+			r.restart()
 			id := r.run(r.runPod("pod"), "app", sleeper)
 			if restart {
 				r.crash()

@@ -38,15 +38,34 @@ func (s *Service) joinPIDNamespace(ctx context.Context, p *pod, request *backend
 	return nil
 }
 
+func (s *Service) dependOnPause(p *pod) error {
+	if err := s.pods.Intend(p, func(r *statev1.Pod) { r.PauseOptional = false }); err != nil {
+		return err
+	}
+	go s.checkPod(p) // If it has just died, the check of that event took it for optional.
+	return nil
+}
+
 // ensurePause starts a pause container when the first container asks for the PID namespace of a pod that has none.
 func (s *Service) ensurePause(ctx context.Context, p *pod) error {
-	unlock, err := p.pauseLock.Exclusive(ctx)
+	unlock, err := s.takePauseLock(ctx, p)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	if p.View().GetPausePid() != 0 {
+	switch v := p.View(); {
+	case v.GetPausePid() == 0:
+	case !v.GetPauseOptional():
 		return nil
+	default:
+		// A late one will do if it still runs. From then on the pod depends on it.
+		fault, err := s.faultOf(ctx, v)
+		if err != nil {
+			return err
+		}
+		if fault == "" {
+			return s.dependOnPause(p)
+		}
 	}
 	if err := s.removePause(ctx, p); err != nil { // A crash may have left half of one.
 		return err

@@ -36,6 +36,7 @@ func (s *Service) lockAndStart(ctx context.Context, c *container) error {
 }
 
 func (s *Service) start(ctx context.Context, c *container) error {
+	defer s.starts.begin()()
 	ctx, done := c.interruptible(ctx)
 	defer done()
 	if err := s.admitStart(ctx, c); err != nil {
@@ -53,6 +54,7 @@ func (s *Service) start(ctx context.Context, c *container) error {
 		return fmt.Errorf("start container %s: %w", c.View().GetId(), s.failStart(ctx, c, err))
 	}
 	s.applyState(ctx, c, started)
+	s.queueLatePause(c.pod)
 	return nil
 }
 

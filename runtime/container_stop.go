@@ -41,6 +41,7 @@ func seconds(count int64) time.Duration {
 
 // stopContainer holds no lock while it waits, so a shorter grace period can overtake a longer one.
 func (s *Service) stopContainer(ctx context.Context, c *container, grace time.Duration) error {
+	defer s.interruptLatePause(ctx, c.pod, 0)() // It shares the container's shim.
 	grace, err := s.settleStart(ctx, c, grace)
 	if err != nil {
 		return err

@@ -89,6 +89,49 @@ func busyPod(r *rig) (podID, runningID string) {
 	return podID, r.run(podID, "running", sleeper)
 }
 
+// latePauseScenario has no call: the server acts by itself.
+func latePauseScenario(name string, before func(r *rig, podID string) (wait time.Duration)) scenario {
+	return scenario{name, func(r *rig) (func(context.Context) error, func()) {
+		podID, id := r.runningPod("pod")
+		wait := before(r, podID)
+		return func(context.Context) error {
+				time.Sleep(wait)
+				return nil
+			}, func() {
+				time.Sleep(2 * reconcileEvery) // A failure puts off the next try.
+				assert.True(r.t, r.pauseRuns(podID))
+				assert.Equal(r.t, ready, r.podStatus(podID).GetState())
+				assert.Equal(r.t, running, r.status(id).GetState())
+			}
+	}}
+}
+
+// latePauseScenarios are for containerd alone.
+var latePauseScenarios = []scenario{
+	latePauseScenario("a late pause container", func(*rig, string) time.Duration { return lullAfter + lullAfter/5 }),
+	latePauseScenario("a late pause container that was killed", func(r *rig, podID string) time.Duration {
+		r.lull()
+		time.AfterFunc(time.Millisecond, func() { r.daemon.Exit(podID, backend.KilledCode) })
+		return 2 * firstPauseRetry
+	}),
+	{"CreateContainer that joins a late pause container", func(r *rig) (func(context.Context) error, func()) {
+		podID, _ := r.runningPod("pod")
+		r.lull()
+		return func(ctx context.Context) error {
+				_, err := r.tryCreate(ctx, podID, "sharing", sleeper, joinPodPID)
+				return err
+			}, func() {
+				assert.True(r.t, r.pauseRuns(podID))
+				assert.False(r.t, r.service().pods.ByID(podID).View().GetPauseOptional())
+			}
+	}},
+	{"RemovePodSandbox with a late pause container", func(r *rig) (func(context.Context) error, func()) {
+		podID, _ := r.runningPod("pod")
+		r.lull()
+		return func(ctx context.Context) error { return r.tryRemovePod(ctx, podID) }, func() { assert.Empty(r.t, r.pods()) }
+	}},
+}
+
 var scenarios = []scenario{
 	runPodScenario("RunPodSandbox"),
 	runPodScenario("RunPodSandbox with a shared PID namespace", sharedPID),
@@ -199,7 +242,11 @@ var mishaps = []mishap{
 
 func TestEveryCallRecoversFromAMishapAtEveryStep(t *testing.T) {
 	for _, kind := range fake.Kinds {
-		for _, scenario := range scenarios {
+		all := scenarios
+		if kind == fake.Containerd {
+			all = slices.Concat(scenarios, latePauseScenarios)
+		}
+		for _, scenario := range all {
 			t.Run(string(kind)+"/"+scenario.name, func(t *testing.T) {
 				t.Parallel()
 				for _, at := range stepsOf(t, kind, scenario) {

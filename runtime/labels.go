@@ -36,7 +36,10 @@ type identity struct {
 func (s *Service) pauseLabels(v *podView) map[string]string {
 	labels := s.daemonLabels(v, v.GetConfig().GetLabels(), identity{})
 	labels[backend.LabelRole], labels[backend.LabelKey] = backend.RolePause, v.GetKey()
-	labels[backend.LabelContainerName] = "POD"
+	if !s.traits.JoinsByPath {
+		// cri-dockerd names it so. containerd's plugin does not, and cAdvisor's series then have an empty container label.
+		labels[backend.LabelContainerName] = "POD"
+	}
 	return labels
 }
 

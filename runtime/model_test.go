@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -191,7 +192,7 @@ func (m *model) observe() {
 // strike causes one fault, and ends it.
 func (m *model) strike() {
 	r := m.rig
-	switch m.intN(5) {
+	switch m.intN(6) {
 	case 0, 1:
 		r.crash()
 		m.pause(2 * time.Second)
@@ -204,6 +205,12 @@ func (m *model) strike() {
 		r.daemon.SetFrozen(true)
 		m.pause(10 * time.Second)
 		r.daemon.SetFrozen(false)
+	case 4:
+		for _, p := range r.service().pods.All() {
+			if p.View().GetPauseOptional() {
+				r.daemon.Exit(p.Key(), backend.KilledCode)
+			}
+		}
 	default:
 		r.daemon.DropEvents(true)
 		m.pause(5 * time.Second)
@@ -213,6 +220,9 @@ func (m *model) strike() {
 
 func (m *model) run(length time.Duration) {
 	r := m.rig
+	// The callers leave no lull, and late pause containers are to race with them.
+	r.lullPatience = 300 * time.Millisecond
+	r.restart()
 	// A step takes time before it has its effect, and again before its answer arrives.
 	r.intercept(func(_ context.Context, _ string, do func() error) error {
 		m.pause(40 * time.Millisecond)
@@ -242,6 +252,15 @@ func (m *model) run(length time.Duration) {
 	r.settle() // The first finds a create that waits for its caller still under way.
 	m.observe()
 	r.audit()
+
+	time.Sleep(longestPauseRetry)
+	r.settle()
+	for _, c := range r.containers() {
+		inUse := c.GetState() == running && !r.service().containers.ByID(c.GetId()).askedToStop.Load()
+		if podID := c.GetPodSandboxId(); inUse && r.podStatus(podID).GetState() == ready {
+			assert.True(r.t, r.pauseRuns(podID), "pod %s has no pause container", podID)
+		}
+	}
 }
 
 func TestRacingCallsAndFaultsBreakNoPromise(t *testing.T) {

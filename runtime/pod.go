@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -19,8 +20,9 @@ import (
 
 type pod struct {
 	*lifecycle.Object[*statev1.Pod, *podView]
-	// pauseLock lets one of a pod's containers start its pause container. It nests inside the pod's lock.
+	// pauseLock is held to start or remove the pause container of a visible pod. It is taken after the pod's lock.
 	pauseLock lifecycle.Lock
+	latePause latePause
 	// endingExecs marks a pod whose abandoned commands are being ended.
 	endingExecs atomic.Bool
 	// knownToPlugins marks a hidden pod that NRI plugins have been told of.
@@ -111,6 +113,18 @@ func (p *pod) ready() error {
 		return errclass.WrongState.Errorf("pod sandbox %s is not ready, and a sandbox is never reused: run a new one", v.GetId())
 	}
 	return nil
+}
+
+// lockPause takes the two locks that a change to the record of a ready pod's pause container needs.
+func (p *pod) lockPause(ctx context.Context) (unlockPod, unlockPause func(), err error) {
+	if unlockPod, err = p.Shared(ctx); err != nil {
+		return nil, nil, err
+	}
+	if unlockPause, err = p.pauseLock.Exclusive(ctx); err != nil {
+		unlockPod()
+		return nil, nil, err
+	}
+	return unlockPod, unlockPause, nil
 }
 
 // containers includes the hidden ones. The slice is never changed, only replaced.

@@ -9,6 +9,8 @@ import (
 	"github.com/criserver/criserver/proto/statev1"
 )
 
+const pauseEnded = "its pause container has ended"
+
 // podUnsettled reports whether a pod's record may differ from the node, whose daemon listed these phases.
 func (s *Service) podUnsettled(p *pod, phases map[string]backend.Phase, justConnected bool) bool {
 	switch v := p.View(); v.GetPhase() {
@@ -33,7 +35,10 @@ func (s *Service) checkPod(p *pod) {
 }
 
 func (s *Service) lookForFault(ctx context.Context, p *pod) {
-	switch fault, err := s.faultOf(ctx, p.View()); {
+	v := p.View()
+	switch fault, err := s.faultOf(ctx, v); {
+	case fault == pauseEnded && v.GetPauseOptional():
+		s.forgetLatePause(ctx, p, v)
 	case fault != "":
 		p.fault.Store(&fault)
 	case errclass.Unavailable.Ignore(err) != nil && ctx.Err() == nil:
@@ -54,7 +59,7 @@ func (s *Service) faultOf(ctx context.Context, v *podView) (string, error) {
 		return "", err
 	}
 	if state.Phase != backend.Running || int64(state.PID) != v.GetPausePid() {
-		return "its pause container has ended", nil
+		return pauseEnded, nil
 	}
 	return "", nil
 }

@@ -62,6 +62,10 @@ func (s *Service) createAndStartPause(ctx context.Context, v *podView, created c
 	if err != nil {
 		return pauseProcess{}, err
 	}
+	return s.runPause(ctx, v, request, created)
+}
+
+func (s *Service) runPause(ctx context.Context, v *podView, request *backend.Pause, created chan<- pauseProcess) (_ pauseProcess, err error) {
 	ref := s.pauseRef(v)
 	request.Ref, request.Labels, request.Sysctls = ref, s.pauseLabels(v), s.guestSysctls(v)
 	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
@@ -95,16 +99,54 @@ func (s *Service) pauseRef(v *podView) backend.Ref {
 	return backend.Ref{ID: v.GetPauseId(), Key: v.GetKey(), Dir: s.store.Pods.Dir(v.GetKey())}
 }
 
+// takePauseLock interrupts a late pause container's start that keeps the lock from it.
+func (s *Service) takePauseLock(ctx context.Context, p *pod) (unlock func(), err error) {
+	defer s.interruptLatePause(ctx, p, 0)()
+	return p.pauseLock.Exclusive(ctx)
+}
+
+func (s *Service) lockAndRemovePause(ctx context.Context, p *pod) error {
+	unlock, err := s.takePauseLock(ctx, p)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return s.removePause(ctx, p)
+}
+
+// removePause needs pauseLock.
 func (s *Service) removePause(ctx context.Context, p *pod) error {
 	v := p.View()
 	if !v.GetHasPause() {
 		return nil
 	}
+	if err := s.destroyPause(ctx, v); err != nil {
+		return err
+	}
+	s.pods.Record(p, func(r *statev1.Pod) { r.HasPause, r.PauseOptional, r.PauseId, r.PausePid = false, false, "", 0 })
+	return nil
+}
+
+// removeStrayPause is for a stopped pod whose pause container was made by a request that landed after the stop.
+func (s *Service) removeStrayPause(p *pod) {
+	s.runner.Background(func(ctx context.Context) {
+		unlock, err := p.Exclusive(ctx)
+		if err != nil {
+			return
+		}
+		defer unlock()
+		if err := s.destroyPause(ctx, p.View()); err != nil && ctx.Err() == nil {
+			p.Log().WithError(err).Warn("Will check the pod sandbox again")
+		}
+	})
+}
+
+// destroyPause changes no record.
+func (s *Service) destroyPause(ctx context.Context, v *podView) error {
 	// Its start may have hung, and the daemon removes no container that it is starting.
 	defer keepAborting(ctx, 0, func(ctx context.Context, _ bool) { s.backend.AbortStart(ctx, s.pauseRef(v)) })()
 	if err := s.backend.Remove(ctx, s.pauseRef(v)); err != nil {
 		return fmt.Errorf("remove the pause container: %w", err)
 	}
-	s.pods.Record(p, func(r *statev1.Pod) { r.HasPause, r.PauseId, r.PausePid = false, "", 0 })
 	return nil
 }

@@ -64,6 +64,7 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 // buildPod runs with the name reserved. Then comes commitPod, or teardownPod as the undo. It takes no
 // lock, since no one else can reach a hidden pod.
 func (s *Service) buildPod(ctx context.Context, attempt *lifecycle.Attempt, request *runtimeapi.RunPodSandboxRequest, digest string) (*pod, error) {
+	defer s.starts.begin()()
 	record, err := s.podRecord(request, digest)
 	if err != nil {
 		return nil, err

@@ -76,7 +76,7 @@ func (s *Service) stopPod(ctx context.Context, p *pod) error {
 func (s *Service) dismantle(ctx context.Context, p *pod) error {
 	v := p.View()
 	var beside errgroup.Group
-	beside.Go(func() error { return s.removePause(ctx, p) })
+	beside.Go(func() error { return s.lockAndRemovePause(ctx, p) })
 	delErr := s.deleteFromNetwork(ctx, v)
 	pauseErr := beside.Wait()
 	if delErr != nil {

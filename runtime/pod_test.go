@@ -14,7 +14,7 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-func TestAPodHasAPauseContainerOnlyWhereItNeedsOne(t *testing.T) {
+func TestAPodStartsWithAPauseContainerOnlyWhereItNeedsOne(t *testing.T) {
 	on(t, fake.Containerd, func(t *testing.T, r *rig) {
 		podID := r.runPod("plain")
 		r.run(podID, "alone", sleeper)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/proto/statev1"
 )
 
 const (
@@ -40,6 +41,9 @@ func (s *Service) reconcile(ctx context.Context, justConnected bool) error {
 		if s.podUnsettled(p, phases, justConnected) {
 			checks = append(checks, func() { s.checkPod(p) })
 		}
+		if _, listed := phases[p.Key()]; listed && p.View().GetPhase() == statev1.Pod_STOPPED {
+			checks = append(checks, func() { s.removeStrayPause(p) })
+		}
 		// A daemon may get to a crashed server's exec only after we have looked, so the next pass looks again.
 		s.endAbandonedExecs(p, justConnected)
 	}
@@ -49,6 +53,9 @@ func (s *Service) reconcile(ctx context.Context, justConnected bool) error {
 		}
 	}
 	runWhileMoving(checks)
+	for _, p := range s.pods.All() {
+		s.queueLatePause(p)
+	}
 	return ctx.Err()
 }
 

@@ -99,7 +99,7 @@ func (r *rig) audit() {
 		if v.paths().Net != "" {
 			leases[v.GetId()] = v.status.GetNetwork().GetIp()
 		}
-		if v.GetPausePid() != 0 {
+		if v.GetPausePid() != 0 && (v.GetPhase() == statev1.Pod_READY || !v.GetPauseOptional()) {
 			assert.Equal(r.t, v.GetPhase() == statev1.Pod_READY, inDaemon[v.GetPauseId()].State.Phase == backend.Running, "a pod is ready while its pause container runs")
 		}
 		// Half of a pause container may stay while the record names it. Its next use, or the pod's stop, removes it.

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -52,7 +53,9 @@ type rig struct {
 	node    *fakeNode
 	options Options
 	root    string
-	server  atomic.Pointer[server]
+	// lullPatience, if set, replaces that of each new server.
+	lullPatience time.Duration
+	server       atomic.Pointer[server]
 	// hook, if set, intercepts each step: every call of the server to the daemon, the node or its records.
 	hook atomic.Pointer[fake.Intercept]
 }
@@ -78,7 +81,7 @@ func onBoth(t *testing.T, test func(*testing.T, *rig)) {
 func on(t *testing.T, kind fake.Kind, test func(*testing.T, *rig)) {
 	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{t: t, daemon: fake.NewDaemon(kind), root: filepath.Join(dir, "root"), options: Options{RunDir: filepath.Join(dir, "run")}}
+		r := &rig{t: t, daemon: fake.NewDaemon(kind), root: filepath.Join(dir, "root"), options: Options{RunDir: filepath.Join(dir, "run"), LatePause: true}}
 		r.node = newFakeNode(r.daemon)
 		defer func() {
 			r.daemon.SetFrozen(false)
@@ -106,6 +109,7 @@ func (r *rig) launch() {
 	require.NoError(r.t, err)
 	s.Service, err = newService(options, r.node.system(s, options.Store))
 	require.NoError(r.t, err)
+	s.starts.patience = cmp.Or(r.lullPatience, lullPatience)
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	r.server.Store(s)

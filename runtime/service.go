@@ -53,6 +53,8 @@ type Options struct {
 	NoUnprivilegedPorts, NoUnprivilegedPing bool
 	// CNIConfTemplate, if set, is written into an empty CNIConfDir once the pod CIDRs are known.
 	CNIConfTemplate, CNIConfDir string
+	// LatePause gives a pod that has no pause container one once it runs, for kubelet's cAdvisor.
+	LatePause bool
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
 	// NRISocket switches NRI on.
@@ -80,6 +82,7 @@ type Service struct {
 	containers *lifecycle.Table[*statev1.Container, *containerView, *container]
 	node       node
 	events     events
+	starts     *startTraffic
 	// execsInUse holds the markers of the commands that a call is running.
 	execsInUse sync.Map
 	// otherPods names the running containers of another CRI server.
@@ -108,7 +111,7 @@ func New(options Options) (*Service, error) {
 func newService(options Options, system system) (*Service, error) {
 	s := &Service{
 		options: options, backend: options.Backend, traits: options.Backend.Traits(), daemon: options.Link, store: options.Store,
-		system: system, runner: lifecycle.NewRunner(options.Link), reconciling: lifecycle.NewLock(),
+		system: system, runner: lifecycle.NewRunner(options.Link), reconciling: lifecycle.NewLock(), starts: newStartTraffic(),
 	}
 	s.sandbox = newSandboxer(s)
 	s.pods = lifecycle.NewTable(lifecycle.Kind[*statev1.Pod, *podView, *pod]{

@@ -47,7 +47,7 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		Handlers:    handlers,
 		HostsDirs:   settings.ContainerdHostsDirs,
 		CDISpecDirs: settings.CDISpecDirs,
-		LabelKind:   settings.Pause == config.PauseAlways,
+		LabelKind:   settings.Pause != config.PauseMinimal,
 		Observe:     observe,
 	})
 }

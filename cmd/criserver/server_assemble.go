@@ -149,6 +149,7 @@ func (s *server) assemble(ctx context.Context) error {
 		RunDir:                 s.dirs.ownRun("pods"),
 		CgroupDriver:           settings.CgroupDriver,
 		AlwaysPause:            settings.Pause == config.PauseAlways,
+		LatePause:              settings.Pause != config.PauseMinimal,
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,
 		CreateHostPathsUnder:   settings.CreateHostPathsUnder,
 		CNIConfTemplate:        settings.CNIConfTemplate,

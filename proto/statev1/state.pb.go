@@ -287,8 +287,10 @@ type Pod struct {
 	Rebuilt bool `protobuf:"varint,21,opt,name=rebuilt,proto3" json:"rebuilt,omitempty"`
 	// The pod's stop has begun, and NRI plugins have yet to be told.
 	NriStopPending bool `protobuf:"varint,22,opt,name=nri_stop_pending,json=nriStopPending,proto3" json:"nri_stop_pending,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The pause container was added to a running pod, and nothing depends on it. Its end does not break the pod.
+	PauseOptional bool `protobuf:"varint,23,opt,name=pause_optional,json=pauseOptional,proto3" json:"pause_optional,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Pod) Reset() {
@@ -471,6 +473,13 @@ func (x *Pod) GetRebuilt() bool {
 func (x *Pod) GetNriStopPending() bool {
 	if x != nil {
 		return x.NriStopPending
+	}
+	return false
+}
+
+func (x *Pod) GetPauseOptional() bool {
+	if x != nil {
+		return x.PauseOptional
 	}
 	return false
 }
@@ -1014,7 +1023,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\tlayer_dir\x18\x06 \x01(\tR\blayerDir\x12\x1b\n" +
 	"\tpod_cidrs\x18\a \x03(\tR\bpodCidrs\x126\n" +
 	"\bhandlers\x18\b \x03(\v2\x1a.runtime.v1.RuntimeHandlerR\bhandlers\x127\n" +
-	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xd4\x06\n" +
+	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xfb\x06\n" +
 	"\x03Pod\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x123\n" +
@@ -1044,7 +1053,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\vmount_label\x18\x14 \x01(\tR\n" +
 	"mountLabel\x12\x18\n" +
 	"\arebuilt\x18\x15 \x01(\bR\arebuilt\x12(\n" +
-	"\x10nri_stop_pending\x18\x16 \x01(\bR\x0enriStopPending\"U\n" +
+	"\x10nri_stop_pending\x18\x16 \x01(\bR\x0enriStopPending\x12%\n" +
+	"\x0epause_optional\x18\x17 \x01(\bR\rpauseOptional\"U\n" +
 	"\x05Phase\x12\f\n" +
 	"\bCREATING\x10\x00\x12\t\n" +
 	"\x05READY\x10\x01\x12\n" +

@@ -56,9 +56,15 @@ func TestContainerdPluginAndServerLeaveEachOtherAlone(t *testing.T) {
 	assert.Equal(t, theirs.Status().GetImageRef(), ours.Status().GetImageRef(), "both share one image store")
 }
 
-func TestContainerdKindLabelIsSetOnlyWhenAsked(t *testing.T) {
+func TestContainerdKindLabelIsOursToSet(t *testing.T) {
 	testbed.OnlyOn(t, testbed.Containerd, "the label is that of containerd's CRI plugin")
 	n := testbed.Use(t)
+	container := n.RunPod().Start()
+	n.WaitPause(container.Pod)
+	assert.Equal(t, "sandbox", containerdRecordOf(t, n, container.Pod.ID).Labels[containerdKindLabel])
+	assert.Equal(t, "container", containerdRecordOf(t, n, container.ID).Labels[containerdKindLabel])
+
+	n.Server.Reconfigure("--pause=minimal")
 	forged := n.RunPod().Start(func(config *runtimeapi.ContainerConfig) {
 		config.Labels[containerdKindLabel] = "container"
 		config.Labels["containerd.io/restart.status"] = "running"
@@ -69,7 +75,7 @@ func TestContainerdKindLabelIsSetOnlyWhenAsked(t *testing.T) {
 	assert.Equal(t, "running", forged.Status().GetLabels()["containerd.io/restart.status"])
 
 	n.Server.Reconfigure("--pause=always")
-	container := n.RunPod().Start()
+	container = n.RunPod().Start()
 	assert.Equal(t, "sandbox", containerdRecordOf(t, n, container.Pod.ID).Labels[containerdKindLabel])
 	assert.Equal(t, "container", containerdRecordOf(t, n, container.ID).Labels[containerdKindLabel])
 }

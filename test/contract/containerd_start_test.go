@@ -43,6 +43,7 @@ func TestContainerdStartCutShortByACrashIsFinishedOrUndone(t *testing.T) {
 			pod, err := n.TryRunPod(n.PodConfig(), "held")
 			require.NoError(t, err)
 			sibling := pod.Start()
+			n.WaitPause(pod) // Or its start could be the one that is held.
 			_, shim := containerdProcesses(t, n, sibling.ID)
 			container := pod.Create(testbed.Shell("test -t 1 && echo terminal; sleep 86400"), func(config *runtimeapi.ContainerConfig) { config.Tty = true })
 			start := func() error {

@@ -49,6 +49,7 @@ func containerdWaitGone(t *testing.T, pid int) {
 func TestContainerdPodSharesOneShimThatLeavesWithItsLastContainer(t *testing.T) {
 	testbed.OnlyOn(t, testbed.Containerd, "Docker manages its own shims")
 	n := testbed.Use(t)
+	n.Server.Reconfigure("--pause=minimal") // A pause container would keep the shim.
 	pod := n.RunPod()
 	first, second := pod.Start(), pod.Start()
 	_, shim := containerdProcesses(t, n, first.ID)
@@ -125,6 +126,7 @@ func TestContainerdDeadShimEndsItsContainers(t *testing.T) {
 	n := testbed.Use(t)
 	pod := n.RunPod()
 	first, second := pod.Start(), pod.Start()
+	pause := n.WaitPause(pod)
 	task, shim := containerdProcesses(t, n, first.ID)
 	require.NoError(t, syscall.Kill(shim, syscall.SIGKILL))
 	for _, container := range []*testbed.Container{first, second} {
@@ -133,6 +135,7 @@ func TestContainerdDeadShimEndsItsContainers(t *testing.T) {
 		assert.NotEqual(t, "OOMKilled", exited.GetReason())
 	}
 	containerdWaitGone(t, task)
+	containerdWaitGone(t, pause)
 	assert.Equal(t, "again\n", pod.RunToExit(testbed.Shell("echo again")).Stdout)
 }
 

@@ -41,8 +41,9 @@ func TestHandlerCrun(t *testing.T) {
 			return
 		}
 		c := pod.Start(withResources(kubeletResources(64, 50000, 512)))
-		for _, id := range containersInDaemon(n, pod.Config) {
-			assert.Equal(t, "crun", runtimeOf(id))
+		assert.Equal(t, "crun", runtimeOf(c.ID))
+		if testbed.IsDocker() || mode == runtimeapi.NamespaceMode_POD { // TestPodGetsAPauseProcessOnceItRuns has the other case.
+			assert.Equal(t, "crun", runtimeOf(pod.ID))
 		}
 		assert.Equal(t, pod.Config.GetHostname()+"\n", c.Sh("hostname"))
 		require.NoError(t, resizeError(t, n, c, kubeletResources(96, 70000, 1024)))

@@ -165,6 +165,7 @@ func TestListsTooLargeForOneMessageAreStreamed(t *testing.T) {
 	}
 	assert.Subset(t, measured, pods)
 
+	n.Pull(testbed.PauseImage) // Or a running pod could have it pulled between the two lists.
 	listed, err := n.Images.ListImages(t.Context(), &runtimeapi.ListImagesRequest{})
 	require.NoError(t, err)
 	assert.Contains(t, idsOfItems(listed.GetImages()), n.Pull(testbed.BusyboxImage))

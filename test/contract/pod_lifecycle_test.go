@@ -124,10 +124,12 @@ func TestPodAndContainerWithTheFewestFields(t *testing.T) {
 	assert.Empty(t, pod.Status().GetLabels())
 }
 
-func TestPodHasAPauseProcessOnlyWhereNeeded(t *testing.T) {
-	n := useInParallel(t)
+func TestPodHasAPauseProcessOnlyWhereNeededWhenAsked(t *testing.T) {
+	n := testbed.Use(t)
+	n.Server.Reconfigure("--pause=minimal")
 	pod := n.RunPod(testbed.PodPID(runtimeapi.NamespaceMode_CONTAINER))
 	c := pod.Start()
+	time.Sleep(2 * time.Second) // By default a pause container would have begun to start by now.
 	if testbed.IsDocker() {
 		assert.Equal(t, 1, pauseProcessesOf(pod))
 		assert.ElementsMatch(t, []string{pod.ID, c.ID}, containersInDaemon(n, pod.Config))

@@ -30,14 +30,15 @@ type scriptedRuntime struct {
 // anyContainer stands for the ID of a container that does not exist yet.
 const anyContainer = ""
 
-func (n node) newScriptedRuntime() scriptedRuntime {
+// newScriptedRuntime also gives a server on containerd these flags.
+func (n node) newScriptedRuntime(containerdFlags ...string) scriptedRuntime {
 	r := scriptedRuntime{n, n.t.TempDir()}
 	program := filepath.Join(r.dir, "runtime")
 	require.NoError(n.t, os.WriteFile(program, []byte(scriptedRuntimeText), 0o700))
 	if testbed.IsDocker() {
 		n.Daemon.Reconfigure(testbed.DaemonConfig{Settings: map[string]json.RawMessage{"runtimes": fmt.Appendf(nil, `{"scripted": {"path": %q}}`, program)}})
 	} else {
-		n.Server.Reconfigure("--runtime-handlers=scripted=" + program)
+		n.Server.Reconfigure(append(containerdFlags, "--runtime-handlers=scripted="+program)...)
 	}
 	return r
 }

@@ -96,7 +96,7 @@ func TestCallsUnderWayOutlast(t *testing.T) {
 // On containerd the pod has no pause container, so its shim would leave with the task that is deleted.
 func TestSlowStartOutlastsTheExitOfItsOnlySibling(t *testing.T) {
 	n := use(t)
-	runtime, cues := n.newScriptedRuntime(), n.newCues()
+	runtime, cues := n.newScriptedRuntime("--pause=minimal"), n.newCues()
 	pod := runtime.runPod()
 	sibling, slow := pod.Start(cues.script("await go; exit 7")), pod.Create(testbed.Command("echo", "up"))
 	_, shim := n.taskAndShim(sibling)

@@ -52,6 +52,7 @@ func TestPodsGoOn(t *testing.T) {
 
 			assert.Equal(t, before, w.describe())
 			assert.NoDirExists(t, journal, "only the release had a use for it")
+			n.WaitPause(w.plain)
 			w.checkLogsGoOn()
 			w.checkNamesAreTaken()
 			w.checkStreams()
@@ -146,7 +147,11 @@ func (w *workload) describe() map[string]string {
 	for _, pod := range pods.GetItems() {
 		reply, err := runtime.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: pod.GetId(), Verbose: true})
 		require.NoError(t, err)
-		described[pod.GetId()] = prototext.Format(pod) + prototext.Format(reply.GetStatus()) + process(reply.GetInfo())
+		described[pod.GetId()] = prototext.Format(pod) + prototext.Format(reply.GetStatus())
+		// On containerd the release gave the other pods no pause container, and they are to get one.
+		if testbed.IsDocker() || reply.GetStatus().GetLinux().GetNamespaces().GetOptions().GetPid() == runtimeapi.NamespaceMode_POD {
+			described[pod.GetId()] += process(reply.GetInfo())
+		}
 	}
 	containers, err := runtime.ListContainers(ctx, &runtimeapi.ListContainersRequest{})
 	require.NoError(t, err)

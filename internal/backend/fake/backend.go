@@ -84,7 +84,7 @@ func (b *Backend) Traits() backend.Traits {
 func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	return ask(ctx, b, "Connect", func(d *Daemon) (*backend.Facts, error) {
 		facts := &backend.Facts{
-			Version: "1.0.0", APIVersion: "1", ImageDir: "/", LayerDir: "/", KeepsContainers: true,
+			Version: "1.0.0", APIVersion: "1", ImageDir: "/", LayerDir: "/", KeepsContainers: true, PluginOn: d.pluginOn,
 			Handlers: []backend.Handler{{}, {Name: SandboxedHandler, Sandboxed: true}},
 		}
 		if d.kind == Docker {

@@ -45,6 +45,7 @@ type Daemon struct {
 	lastPID    int
 	down, mute bool
 	hangStarts bool
+	pluginOn   bool
 	// thawed is set while the daemon is frozen, and closes when that ends.
 	thawed chan struct{}
 }
@@ -135,6 +136,13 @@ func (d *Daemon) HangStarts(hang bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.hangStarts = hang
+}
+
+// SetPluginOn says, from the next connection on, whether containerd's CRI plugin runs.
+func (d *Daemon) SetPluginOn(on bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pluginOn = on
 }
 
 // SetOtherPods names the running containers of another CRI server.

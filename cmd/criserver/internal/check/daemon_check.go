@@ -80,6 +80,8 @@ func (r *Report) pauseImage(ctx context.Context, node Node) {
 		r.add(check, Error, "See the daemon's log.", "%s cannot be looked up: %v", name, err)
 	case node.Config.Backend == config.Docker || node.Config.Pause == config.PauseAlways:
 		r.add(check, Warning, fix, "%s is absent: the first pod must pull it", name)
+	case node.Config.Pause == config.PauseAuto:
+		r.add(check, Note, fix, "%s is absent: until it is pulled, kubelet has no pod network figures, and no pod can share its PID namespace", name)
 	default:
 		r.add(check, Note, fix, "%s is absent: the first pod that shares its PID namespace must pull it", name)
 	}
