@@ -22,9 +22,9 @@ const (
 // A name is what a user's text can mean to the store. A word of hex digits can mean both.
 type name struct {
 	text string
-	// reference is fully qualified, with a tag or a digest, and registry is its host.
-	reference string
-	registry  string
+	// reference is fully qualified, with a tag or a digest, and repository is its path.
+	reference  string
+	repository string
 	// id is a whole ID, or the first hex digits of one.
 	id string
 }
@@ -53,7 +53,7 @@ func parseName(text string) (name, error) {
 		}
 		return name{}, errclass.Invalid.Errorf("image %.512q is not a valid reference: %w", text, err)
 	}
-	parsed.reference, parsed.registry = named.String(), reference.Domain(named)
+	parsed.reference, parsed.repository = named.String(), reference.Path(named)
 	return parsed, nil
 }
 

@@ -3,7 +3,6 @@ package image
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -17,7 +16,7 @@ func (s *Service) Pause(ctx context.Context, handler string) (*backend.Image, er
 		if err == nil || errclass.NotFound.Ignore(err) != nil || s.pause.reference == "" {
 			return image, err
 		}
-		return s.pullPause(ctx, s.pause, handler)
+		return s.pull(ctx, s.newPullKey(s.pause, handler))
 	})
 }
 
@@ -55,23 +54,4 @@ func (s *Service) pauseAmong(images []*backend.Image) name {
 		return s.pause
 	}
 	return s.formerPause
-}
-
-func (s *Service) pullPause(ctx context.Context, pause name, handler string) (*backend.Image, error) {
-	credentials, err := fileCredentials(ctx, s.options.CredentialsFile, pause.registry)
-	if err != nil {
-		return nil, errclass.WrongState.Errorf("pull the pause image %s: %w", pause.reference, err)
-	}
-	image, err := s.pull(ctx, pullKey{pause.reference, handler, credentials})
-	if err == nil {
-		return image, nil
-	}
-	advice := " (--pod-infra-container-image names it; if its registry needs a login, put one in --image-credentials-file)"
-	switch {
-	case ctx.Err() != nil, s.options.Link.Err() != nil:
-		advice = ""
-	case credentials != backend.Credentials{}:
-		advice = fmt.Sprintf(" (--pod-infra-container-image names it; the login came from --image-credentials-file %s)", s.options.CredentialsFile)
-	}
-	return nil, fmt.Errorf("pull the pause image %s: %w%s", pause.reference, err, advice)
 }

@@ -2,6 +2,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/registry"
 )
 
 // PullImage pulls an image and returns its ID.
@@ -21,42 +23,41 @@ func (s *Service) PullImage(ctx context.Context, request *runtimeapi.PullImageRe
 	if wanted.reference == "" {
 		return nil, errclass.Invalid.Errorf("image %q is an ID, and only a reference can be pulled", wanted.text)
 	}
-	key := pullKey{reference: wanted.reference, handler: request.GetImage().GetRuntimeHandler()}
+	key := s.newPullKey(wanted, request.GetImage().GetRuntimeHandler())
 	if err := s.checkHandler(key.handler); err != nil {
 		return nil, err
 	}
 	if key.credentials, err = credentialsOf(request.GetAuth()); err != nil {
 		return nil, err
 	}
-	var hint string
-	if server := registryHost(request.GetAuth().GetServerAddress()); server != "" && server != registryHost(wanted.registry) {
-		key.credentials = backend.Credentials{}
-		hint = fmt.Sprintf(" (the login was not sent, because auth.server_address names %q)", server)
-	}
-	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.pullRequested(ctx, key, hint) })
+	key.server = registry.Host(request.GetAuth().GetServerAddress())
+	image, err := guarded(ctx, s, func(ctx context.Context) (*backend.Image, error) { return s.pull(ctx, key) })
 	if err != nil {
 		return nil, err
 	}
 	return &runtimeapi.PullImageResponse{ImageRef: image.ID}, nil
 }
 
-func (s *Service) pullRequested(ctx context.Context, key pullKey, hint string) (*backend.Image, error) {
-	for _, pause := range []name{s.pause, s.formerPause} {
-		if key.reference == pause.reference && key.credentials == (backend.Credentials{}) {
-			// kubeadm pulls the pause image with no login, ahead of the first pod. Use the one in the credentials file.
-			return s.pullPause(ctx, pause, key.handler)
-		}
+func (s *Service) newPullKey(wanted name, handler string) pullKey {
+	return pullKey{
+		reference: wanted.reference, repository: wanted.repository, handler: handler, registries: s.registries.Load(),
+		// kubeadm pulls the pause image too, with no login, ahead of the first pod.
+		isPause: wanted.reference == s.pause.reference || wanted.reference == s.formerPause.reference,
 	}
-	image, err := s.pull(ctx, key)
-	if err != nil {
-		return nil, fmt.Errorf("pull %s: %w%s", key.reference, err, hint)
-	}
-	return image, nil
 }
 
 // pull must be called inside guarded. If the daemon's connection breaks, that cancels every caller, which ends the download.
 func (s *Service) pull(ctx context.Context, key pullKey) (*backend.Image, error) {
-	return s.pulls.share(ctx, key, s.downloadAndRecord)
+	image, err := s.pulls.share(ctx, key, s.downloadAndRecord)
+	switch {
+	case err == nil:
+		return image, nil
+	case !key.isPause:
+		return nil, fmt.Errorf("pull %s: %w", key.reference, err)
+	case ctx.Err() != nil, s.options.Link.Err() != nil:
+		return nil, fmt.Errorf("pull the pause image %s: %w", key.reference, err)
+	}
+	return nil, fmt.Errorf("pull the pause image %s: %w (--pod-infra-container-image names it, and a login for it goes in --image-credentials-file)", key.reference, err)
 }
 
 func (s *Service) downloadAndRecord(ctx context.Context, key pullKey) (*backend.Image, error) {
@@ -83,9 +84,20 @@ func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, er
 			}
 		}()
 	}
-	image, err := s.options.Store.Pull(ctx, backend.Pull{Reference: key.reference, Credentials: key.credentials, Handler: key.handler, Progress: progress})
-	if err != nil && ctx.Err() != nil {
-		return nil, context.Cause(ctx)
+	logins := &pullLogins{key: key, helperTimeout: s.options.StallTimeout}
+	image, err := s.options.Store.Pull(ctx, backend.Pull{
+		Reference: key.reference, Handler: key.handler, Login: logins.forHost, Progress: progress,
+		HostsDirs: key.registries.HostsDirs, DiscardLayers: key.registries.DiscardLayers,
+	})
+	if err == nil {
+		return image, nil
 	}
-	return image, redact(err, key.credentials)
+	if ctx.Err() != nil {
+		// Behind a firewall, a mirror's refusal is followed by the registry's silence.
+		answers, answered := errors.AsType[backend.EndpointsError](err)
+		if err = context.Cause(ctx); answered {
+			err = fmt.Errorf("%w: %w", err, answers)
+		}
+	}
+	return nil, logins.explain(err)
 }

@@ -13,9 +13,13 @@ import (
 
 // pullKey holds the credentials, so that no caller gets an image by another's login.
 type pullKey struct {
-	reference   string
-	handler     string
+	reference, repository string
+	isPause               bool
+	handler               string
+	// credentials are the request's. server, if set, is the one host that they are for.
 	credentials backend.Credentials
+	server      string
+	registries  *registries
 }
 
 // pulls lets callers share a download, which goes on for as long as any of them waits.

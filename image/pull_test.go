@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/registry"
 )
 
 func encode(text string) string { return base64.StdEncoding.EncodeToString([]byte(text)) }
@@ -24,9 +26,10 @@ func encode(text string) string { return base64.StdEncoding.EncodeToString([]byt
 // recordLogin returns a service whose pulls succeed, and the credentials of the last one.
 func recordLogin(t *testing.T) (*Service, *backend.Credentials) {
 	sent := new(backend.Credentials)
-	return newService(t, &fakeStore{pull: func(_ context.Context, pull backend.Pull) error {
-		*sent = pull.Credentials
-		return nil
+	return newService(t, &fakeStore{pull: func(ctx context.Context, pull backend.Pull) (err error) {
+		host, _, _ := strings.Cut(pull.Reference, "/")
+		*sent, err = pull.Login(ctx, host)
+		return err
 	}}), sent
 }
 
@@ -44,7 +47,7 @@ func TestAuthConfigForms(t *testing.T) {
 		{"web", &runtimeapi.AuthConfig{Auth: encode("me:a:b\n") + "\n"}, login},
 		{"web", &runtimeapi.AuthConfig{IdentityToken: "i"}, backend.Credentials{IdentityToken: "i"}},
 		{"web", &runtimeapi.AuthConfig{RegistryToken: "r"}, backend.Credentials{RegistryToken: "r"}},
-		{"web", &runtimeapi.AuthConfig{Auth: combined, ServerAddress: dockerHubKey}, login},
+		{"web", &runtimeapi.AuthConfig{Auth: combined, ServerAddress: "https://index.docker.io/v1/"}, login},
 		{"r.example:5000/web", &runtimeapi.AuthConfig{Auth: combined, ServerAddress: "https://R.example:5000/v2/"}, login},
 		{"r.example/web", &runtimeapi.AuthConfig{Auth: combined, ServerAddress: "r.example:443"}, login},
 		{"r.example:5000/web", &runtimeapi.AuthConfig{Auth: combined, ServerAddress: "r.example"}, backend.Credentials{}},
@@ -74,7 +77,7 @@ func TestCredentialsFile(t *testing.T) {
 	service, sent := recordLogin(t)
 	dir := t.TempDir()
 	path := filepath.Join(dir, "config.json")
-	service.options.CredentialsFile = path
+	require.NoError(t, service.SetRegistries(registry.Settings{PauseLogins: path}))
 	_, err := service.Pause(t.Context(), "")
 	require.ErrorContains(t, err, "--image-credentials-file "+path)
 	require.ErrorContains(t, err, pauseImage)

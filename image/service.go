@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -17,6 +18,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/connection"
 	"github.com/criserver/criserver/internal/errclass"
+	"github.com/criserver/criserver/internal/registry"
 	"github.com/criserver/criserver/internal/rpc"
 )
 
@@ -44,6 +46,7 @@ type Service struct {
 	options Options
 	// formerPause is the zero name if nothing may stand in for pause.
 	pause, formerPause name
+	registries         atomic.Pointer[registries]
 	pulls              pulls
 	usage              usage
 }
@@ -66,7 +69,8 @@ func New(options Options) (*Service, error) {
 	if options.ObservePull == nil {
 		options.ObservePull = func(time.Duration, error) {}
 	}
-	return &Service{options: options, pause: pause, formerPause: formerPause}, nil
+	s := &Service{options: options, pause: pause, formerPause: formerPause}
+	return s, s.SetRegistries(registry.Settings{PauseLogins: options.CredentialsFile})
 }
 
 // guarded runs all of one call that needs the daemon under one Guard. Guard refuses new calls while the
@@ -261,7 +265,7 @@ func (s *Service) describe(image *backend.Image, pause name) *runtimeapi.Image {
 		RepoDigests: image.RepoDigests,
 		Size:        image.Size,
 		Spec:        &runtimeapi.ImageSpec{Image: image.ID},
-		Pinned:      image.Pinned || pause.matches(image),
+		Pinned:      image.Pinned || pause.matches(image) || s.registries.Load().pins(image),
 	}
 	user, _, _ := strings.Cut(image.Config.User, ":")
 	if uid, err := strconv.ParseInt(user, 10, 64); err == nil {

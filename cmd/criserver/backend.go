@@ -45,7 +45,6 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		SyncLayers:  !settings.VolatileLayers,
 		RunDir:      dirs.ownRun("containerd"),
 		Handlers:    handlers,
-		HostsDirs:   settings.ContainerdHostsDirs,
 		CDISpecDirs: settings.CDISpecDirs,
 		LabelKind:   settings.Pause != config.PauseMinimal,
 		Observe:     observe,

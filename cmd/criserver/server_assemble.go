@@ -128,12 +128,14 @@ func (s *server) assemble(ctx context.Context) error {
 		Link:             daemonState,
 		PauseImage:       settings.PauseImage,
 		FormerPauseImage: settings.FormerPauseImage,
-		CredentialsFile:  settings.CredentialsFile,
 		StallTimeout:     settings.PullProgressDeadline,
 		LayerTotals:      s.stats.LayerTotals,
 		ObservePull:      s.metrics.ObservePull,
 	})
 	if err != nil {
+		return err
+	}
+	if err := s.startRegistries(ctx); err != nil {
 		return err
 	}
 	s.runtime, err = runtime.New(runtime.Options{

@@ -55,5 +55,8 @@ func (s *server) reload() error {
 }
 
 func (s *server) apply(settings *config.Config) error {
+	if err := s.applyRegistries(settings); err != nil {
+		return err
+	}
 	return setLogLevel(settings)
 }

@@ -53,14 +53,32 @@ type Image struct {
 type Pull struct {
 	// Reference is fully qualified, with a tag or a digest.
 	Reference string
-	// Credentials are for the reference's registry, and go to no other host.
-	Credentials Credentials
+	// Login gives the login for the reference's registry, or for an endpoint that is configured for it. It must
+	// be asked about no other host, and by one goroutine. It may be nil.
+	Login func(ctx context.Context, host string) (Credentials, error)
+	// HostsDirs and DiscardLayers are for a backend that does the download itself. HostsDirs name the registry's
+	// endpoints, in containerd's hosts.toml layout. DiscardLayers lets compressed layers go once they are unpacked.
+	HostsDirs     []string
+	DiscardLayers bool
 	// Handler is a known runtime handler, whose snapshotter gets the layers.
 	Handler string
 	// Progress is called whenever the pull advances. waiting says whether it now depends on the
 	// registry. Only then does silence count as a stall: unpacking may be quiet for long.
 	Progress func(waiting bool)
 }
+
+// LoginFor calls Login, if there is one.
+func (p Pull) LoginFor(ctx context.Context, host string) (Credentials, error) {
+	if p.Login == nil {
+		return Credentials{}, nil
+	}
+	return p.Login(ctx, host)
+}
+
+// EndpointsError says what each of a registry's endpoints answered to a pull that none served.
+type EndpointsError string
+
+func (e EndpointsError) Error() string { return string(e) }
 
 // Credentials are a registry login. The zero value is anonymous.
 type Credentials struct {

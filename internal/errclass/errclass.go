@@ -30,6 +30,10 @@ const (
 	WrongState = Class(codes.FailedPrecondition)
 	// Exhausted means that a stated limit was reached.
 	Exhausted = Class(codes.ResourceExhausted)
+	// Unauthenticated means that a registry wants a login, or did not accept the one that it got.
+	Unauthenticated = Class(codes.Unauthenticated)
+	// Denied means that a registry forbids the pull.
+	Denied = Class(codes.PermissionDenied)
 	// Timeout means that the work outlasted its deadline.
 	Timeout = Class(codes.DeadlineExceeded)
 )

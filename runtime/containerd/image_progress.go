@@ -15,7 +15,8 @@ import (
 // for the registry is reported as one, so the daemon has no need to answer.
 func (*Backend) HeldUpPulls(context.Context, time.Time) (bool, error) { return false, nil }
 
-// A watchedResolver reports each step of a pull, and whether any is waiting for the registry.
+// A watchedResolver reports each step of a pull, and whether any is waiting for the registry. If a step
+// fails, it says what each endpoint answered.
 type watchedResolver struct {
 	remotes.Resolver
 	report func(waiting bool)
@@ -26,7 +27,7 @@ type watchedResolver struct {
 
 func watchResolver(resolver remotes.Resolver, report func(waiting bool)) remotes.Resolver {
 	if report == nil {
-		return resolver
+		report = func(bool) {}
 	}
 	return &watchedResolver{Resolver: resolver, report: report}
 }
@@ -48,7 +49,9 @@ func (r *watchedResolver) SetOptions(options ...transfer.ImageResolverOption) {
 func (r *watchedResolver) Resolve(ctx context.Context, ref string) (string, imagespec.Descriptor, error) {
 	r.add(1)
 	defer r.add(-1)
-	return r.Resolver.Resolve(ctx, ref)
+	ctx, answers := collectAnswers(ctx)
+	name, manifest, err := r.Resolver.Resolve(ctx, ref)
+	return name, manifest, answers.explain("the manifest", err)
 }
 
 func (r *watchedResolver) Fetcher(ctx context.Context, ref string) (remotes.Fetcher, error) {
@@ -59,11 +62,12 @@ func (r *watchedResolver) Fetcher(ctx context.Context, ref string) (remotes.Fetc
 	return remotes.FetcherFunc(func(ctx context.Context, blob imagespec.Descriptor) (io.ReadCloser, error) {
 		r.add(1)
 		defer r.add(-1)
+		ctx, answers := collectAnswers(ctx)
 		body, err := fetcher.Fetch(ctx, blob)
 		if err != nil {
 			return nil, err
 		}
-		watched := watchedBody{body, r}
+		watched := watchedBody{body, r, blob.Digest.String(), answers}
 		if seeker, resumes := body.(io.Seeker); resumes {
 			return struct {
 				watchedBody
@@ -77,10 +81,14 @@ func (r *watchedResolver) Fetcher(ctx context.Context, ref string) (remotes.Fetc
 type watchedBody struct {
 	io.ReadCloser
 	resolver *watchedResolver
+	digest   string
+	answers  *answers
 }
 
 func (b watchedBody) Read(buffer []byte) (int, error) {
 	b.resolver.add(1)
 	defer b.resolver.add(-1)
-	return b.ReadCloser.Read(buffer)
+	// The first read makes the request.
+	n, err := b.ReadCloser.Read(buffer)
+	return n, b.answers.explain(b.digest, err)
 }

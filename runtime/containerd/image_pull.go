@@ -2,16 +2,16 @@ package containerd
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"maps"
-	"net/http"
 	"strings"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
-	hostsconfig "github.com/containerd/containerd/v2/core/remotes/docker/config"
-	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
+	"github.com/sirupsen/logrus"
 	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -32,6 +32,14 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if name == nil {
 		return nil, errclass.Invalid.Errorf("%q is not an image reference", pull.Reference)
 	}
+	endpoints, err := b.endpoints(ctx, reference.Domain(name), pull)
+	if err != nil {
+		return nil, err
+	}
+	if endpoints.Ignored != nil {
+		logrus.WithError(endpoints.Ignored).WithField("image", name.String()).Warn("Pulling without the registry's hosts.toml")
+	}
+	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return endpoints.Hosts, nil }})
 	var pulled *manifest
 	err = b.withLease(ctx, func(ctx context.Context) error {
 		// A pull replaces the record whole, labels and all (createNewImage in containerd's client/pull.go).
@@ -41,12 +49,11 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		}
 		// containerd's own labels describe the content that the name led to.
 		maps.DeleteFunc(earlier.Labels, func(label, _ string) bool { return strings.HasPrefix(label, "containerd.io/") })
-		resolver := docker.NewResolver(docker.ResolverOptions{Hosts: b.registryHosts(ctx, reference.Domain(name), pull.Credentials)})
-		image, err := b.api.Pull(ctx, name.String(),
+		image, err := b.api.Pull(ctx, name.String(), append(b.layerOptions(pull.DiscardLayers),
 			client.WithResolver(watchResolver(resolver, pull.Progress)),
 			client.WithPullLabels(earlier.Labels),
 			client.WithMaxConcurrentDownloads(parallelDownloads),
-			client.WithPullUnpack, client.WithPullSnapshotter(handler.Snapshotter))
+			client.WithPullUnpack, client.WithPullSnapshotter(handler.Snapshotter))...)
 		if err != nil {
 			return err
 		}
@@ -63,69 +70,44 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		return nil
 	})
 	if err != nil {
-		return nil, errclass.Class(containerdapi.Code(err)).Wrap(err)
+		return nil, pullFailure(err, endpoints.Ignored)
 	}
 	return b.Image(ctx, pulled.id)
 }
 
-// registryHosts follows the hosts.toml directories. Credentials go to the registry that they are
-// for, and not to its mirrors or to where it redirects.
-func (b *Backend) registryHosts(ctx context.Context, domain string, credentials backend.Credentials) docker.RegistryHosts {
-	registry, _ := docker.DefaultHost(domain)
-	configured := hostsconfig.ConfigureHosts(ctx, hostsconfig.HostOptions{
-		HostDir: b.hostDir,
-		Credentials: func(host string) (username, secret string, err error) {
-			switch {
-			case !sameHost(host, registry):
-				return "", "", nil
-			case credentials.IdentityToken != "":
-				return "", credentials.IdentityToken, nil
-			default:
-				return credentials.Username, credentials.Password, nil
-			}
-		},
-	})
-	if credentials.RegistryToken == "" {
-		return configured
+func pullFailure(err, ignoredHosts error) error {
+	class := errclass.Class(containerdapi.Code(err))
+	if answers, found := errors.AsType[backend.EndpointsError](err); found {
+		// The library's wrappers add only the reference, which the core names too.
+		err = answers
 	}
-	return func(domain string) ([]docker.RegistryHost, error) {
-		hosts, err := configured(domain)
-		for i := range hosts {
-			hosts[i].Authorizer = bearerAuthorizer{hosts[i].Authorizer, registry, credentials.RegistryToken}
-		}
-		return hosts, err
+	if ignoredHosts != nil {
+		err = fmt.Errorf("%w (a file was ignored: %w)", err, ignoredHosts)
 	}
+	return class.Wrap(err)
 }
 
-func sameHost(a, b string) bool { return a == b || a == b+":443" || a+":443" == b }
-
-func (b *Backend) hostDir(host string) (string, error) {
-	for _, root := range b.options.HostsDirs {
-		if dir, err := hostsconfig.HostDirFromRoot(root)(host); !errdefs.IsNotFound(err) {
-			return dir, err
-		}
+// layerOptions decide what becomes of the compressed layers.
+//
+// kubelet pulls for the default handler, and a handler with another snapshotter unpacks the layers again
+// at its first container, when there is no login to fetch them with. So on such a node they always stay, and
+// a pull also fetches those that were dropped earlier.
+func (b *Backend) layerOptions(discard bool) []client.RemoteOpt {
+	switch {
+	case b.severalSnapshotters():
+		return []client.RemoteOpt{client.WithUnpackOpts([]client.UnpackOpt{client.WithUnpackFetchAllContent()})}
+	case discard:
+		// With no reference from the manifest, the collector takes them when the pull's lease ends.
+		return []client.RemoteOpt{client.WithChildLabelMap(images.ChildGCLabelsFilterLayers)}
 	}
-	return "", nil
-}
-
-// A bearerAuthorizer presents a ready-made token to one registry.
-type bearerAuthorizer struct {
-	others          docker.Authorizer
-	registry, token string
-}
-
-func (a bearerAuthorizer) Authorize(ctx context.Context, request *http.Request) error {
-	if !sameHost(request.URL.Host, a.registry) {
-		return a.others.Authorize(ctx, request)
-	}
-	request.Header.Set("Authorization", "Bearer "+a.token)
 	return nil
 }
 
-func (a bearerAuthorizer) AddResponses(ctx context.Context, responses []*http.Response) error {
-	if sameHost(responses[len(responses)-1].Request.URL.Host, a.registry) {
-		// There is nothing else to try, so the registry's refusal stands.
-		return errdefs.ErrNotImplemented
+func (b *Backend) severalSnapshotters() bool {
+	for _, handler := range b.handlers {
+		if handler.Snapshotter != b.handlers[""].Snapshotter {
+			return true
+		}
 	}
-	return a.others.AddResponses(ctx, responses)
+	return false
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/opencontainers/selinux/go-selinux/label"
 	"golang.org/x/sys/unix"
 
+	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
@@ -49,7 +50,11 @@ func (b *Backend) makeSnapshot(ctx context.Context, request snapshotRequest) ([]
 			if err != nil {
 				return err
 			}
-			return client.NewImage(b.api.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
+			err = client.NewImage(b.api.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
+			if containerdapi.IsNotFound(err) && errclass.Mentions(err, "content digest") {
+				return errclass.WrongState.Errorf("its compressed layers are not on this node, as after discard-unpacked-layers (pull the image again): %w", err)
+			}
+			return err
 		})
 		if err != nil {
 			return nil, containerdapi.Failure(fmt.Sprintf("unpack image %s for snapshotter %s", request.image.id, request.snapshotter), err)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"strings"
 
+	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
 	"github.com/docker/docker/api/types/image"
 	"github.com/docker/docker/api/types/registry"
@@ -26,7 +27,12 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, errclass.Invalid.Errorf("image %q: %w", pull.Reference, err)
 	}
-	auth, err := encodeCredentials(reference.Domain(named), pull.Credentials)
+	// Docker takes one login, and decides itself whether a mirror gets it.
+	login, err := pull.LoginFor(ctx, reference.Domain(named))
+	if err != nil {
+		return nil, err
+	}
+	auth, err := encodeCredentials(reference.Domain(named), login)
 	if err != nil {
 		return nil, err
 	}
@@ -52,19 +58,32 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if pinned[named.String()] != "" {
 		err = errors.Join(err, d.pinAgain(ctx, named.String()))
 	}
-	if errclass.Mentions(err, "NAME_UNKNOWN", "MANIFEST_UNKNOWN", "manifest unknown") {
-		// The classic store passes some of a registry's answers on as its own failure (translatePullError in
-		// moby's daemon/internal/distribution/errors.go).
-		return nil, errclass.NotFound.Wrap(err)
-	}
 	if err != nil {
-		return nil, err
+		return nil, classifyPull(err)
 	}
 	pulled, err := b.Image(ctx, named.String())
 	if _, tagged := named.(reference.Tagged); err == nil && tagged && digest != "" {
 		b.images.pulled(pulled.ID, named.String(), named.Name()+"@"+digest)
 	}
 	return pulled, err
+}
+
+// classifyPull goes by the text, because Docker passes most of a registry's answers on as its own failure, and
+// a refused login as "not found" (translatePullError in moby's daemon/internal/distribution/errors.go, and
+// daemon/containerd/registry_errors.go).
+func classifyPull(err error) error {
+	switch {
+	case errdefs.IsPermissionDenied(err), errclass.Mentions(err, "403 Forbidden", "HTTP 403", "'docker login': denied", "from registry: denied"):
+		return errclass.Denied.Wrap(err)
+	case errdefs.IsUnauthorized(err), errclass.Mentions(err, "401 Unauthorized", "unauthorized: ", "from registry: unauthorized",
+		"authentication required", "no basic auth credentials", "pull access denied"):
+		return errclass.Unauthenticated.Wrap(err)
+	case errdefs.IsResourceExhausted(err), errclass.Mentions(err, "429 Too Many Requests", "toomanyrequests: "):
+		return errclass.Exhausted.Wrap(err)
+	case errclass.Mentions(err, "NAME_UNKNOWN", "MANIFEST_UNKNOWN", "manifest unknown"):
+		return errclass.NotFound.Wrap(err)
+	}
+	return err
 }
 
 func encodeCredentials(host string, credentials backend.Credentials) (string, error) {

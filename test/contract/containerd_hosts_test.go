@@ -8,11 +8,13 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -69,26 +71,66 @@ func TestContainerdHostsDirectories(t *testing.T) {
 		assert.Equal(t, []string{ref}, reply.GetImage().GetRepoTags())
 	})
 
-	t.Run("a mirror gets no credentials, and the registry is tried after it", func(t *testing.T) {
-		var requests, authorized atomic.Int32
-		mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			requests.Add(1)
-			if r.Header.Get("Authorization") != "" {
-				authorized.Add(1)
-			}
-			w.Header().Set("WWW-Authenticate", `Basic realm="mirror"`)
-			w.WriteHeader(http.StatusUnauthorized)
-		}))
-		defer mirror.Close()
-		image := n.Registry.Push("hosts-login:1", testbed.ImageSpec{})
-		for host, auth := range map[string]*runtimeapi.AuthConfig{
-			testbed.BasicAuthHost:  {Username: testbed.Username, Password: testbed.Password},
-			testbed.BearerAuthHost: {RegistryToken: testbed.RegistryToken},
-		} {
-			write(t, first, host, "hosts.toml", mirrorAt(mirror.URL))
-			assert.NoError(t, pull(image.On(host), auth))
+	login := &runtimeapi.AuthConfig{Username: testbed.Username, Password: testbed.Password}
+	token := &runtimeapi.AuthConfig{RegistryToken: testbed.RegistryToken}
+	loginFor := func(server string) *runtimeapi.AuthConfig {
+		return &runtimeapi.AuthConfig{Auth: imageLogin, ServerAddress: server}
+	}
+
+	t.Run("a mirror gets the pull secret", func(t *testing.T) {
+		mirror := n.Registry.Mirror(testbed.WantsLogin)
+		write(t, first, testbed.PrivateCAHost, "hosts.toml", mirrorAt(mirror.URL))
+		for _, auth := range []*runtimeapi.AuthConfig{login, token, loginFor(mirror.URL)} {
+			assert.NoError(t, pull(imageOfSize(n, 10).On(testbed.PrivateCAHost), auth))
 		}
-		assert.Positive(t, requests.Load())
-		assert.Zero(t, authorized.Load())
+		assertRefusal(t, pull(imageOfSize(n, 10).On(testbed.PrivateCAHost), nil), codes.Unauthenticated,
+			mirror.URL+" answered 401 Unauthorized", "https://"+testbed.PrivateCAHost+" gave no answer", "certificate", "no login for "+mirror.Host)
+	})
+
+	t.Run("a secret that names the registry goes only there, after the mirror", func(t *testing.T) {
+		mirror := n.Registry.Mirror(testbed.WantsLogin)
+		write(t, first, testbed.BasicAuthHost, "hosts.toml", mirrorAt(mirror.URL))
+		assert.NoError(t, pull(imageOfSize(n, 10).On(testbed.BasicAuthHost), loginFor("https://"+testbed.BasicAuthHost)))
+		assert.Positive(t, mirror.Requests.Load())
+		assert.Zero(t, mirror.Logins.Load())
+	})
+
+	t.Run("a secret follows no redirect", func(t *testing.T) {
+		const signature = "signature=hunter2"
+		storage := n.Registry.Mirror(testbed.WantsLogin)
+		mirror := n.Registry.Mirror(func(w http.ResponseWriter, r *http.Request) bool {
+			admitted := testbed.WantsLogin(w, r)
+			if admitted && strings.Contains(r.URL.Path, "/blobs/") {
+				http.Redirect(w, r, storage.URL+r.URL.Path+"?"+signature, http.StatusTemporaryRedirect)
+				return false
+			}
+			return admitted
+		})
+		write(t, first, testbed.PrivateCAHost, "hosts.toml", mirrorAt(mirror.URL))
+		for _, auth := range []*runtimeapi.AuthConfig{login, token} {
+			err := pull(imageOfSize(n, 10).On(testbed.PrivateCAHost), auth)
+			assertRefusal(t, err, codes.Unauthenticated, "redirected to "+storage.Host+", which answered 401")
+			assert.NotContains(t, fmt.Sprint(err), signature)
+		}
+		assert.Zero(t, storage.Logins.Load())
+	})
+
+	t.Run("an error says what each endpoint answered", func(t *testing.T) {
+		for status, code := range map[int]codes.Code{
+			http.StatusUnauthorized: codes.Unauthenticated, http.StatusForbidden: codes.PermissionDenied, http.StatusNotFound: codes.NotFound,
+			http.StatusTooManyRequests: codes.ResourceExhausted, http.StatusBadGateway: codes.Unknown,
+		} {
+			mirror := n.Registry.Mirror(testbed.Answers(status))
+			write(t, first, testbed.RegistryHost, "hosts.toml", mirrorAt(mirror.URL))
+			assertRefusal(t, pull(testbed.RegistryHost+"/absent:1", login), code,
+				fmt.Sprint(mirror.URL, " answered ", status), "https://"+testbed.RegistryHost+" answered 404 Not Found")
+		}
+		assertRefusal(t, pull(testbed.BearerAuthHost+"/absent:1", nil), codes.Unauthenticated, "its token service answered 401")
+	})
+
+	t.Run("a hosts.toml that does not parse is ignored, and named", func(t *testing.T) {
+		write(t, first, testbed.RegistryHost, "hosts.toml", "# a mirror\n[host.\"https://mirror.test\"\n")
+		assert.NoError(t, pull(imageOfSize(n, 10).Ref, nil))
+		assertRefusal(t, pull(testbed.RegistryHost+"/absent:1", nil), codes.NotFound, filepath.Join(first, testbed.RegistryHost, "hosts.toml:2"))
 	})
 }

@@ -19,6 +19,7 @@ func TestFormerPauseImageServesUntilTheDefaultArrives(t *testing.T) {
 	container := n.RunPod().Start()
 	require.Nil(t, imageStatus(t, n.Client, testbed.PauseImage), "no pull was made")
 	assert.True(t, imageStatus(t, n.Client, testbed.FormerPauseImage).GetPinned())
+	assert.Equal(t, testbed.FormerPauseImage, n.Crictl("info", "--output", "go-template", "--template", "{{.config.sandboxImage}}"))
 	assert.Contains(t, runNodeCheck(t, n).findings["pause-image/ok"], testbed.FormerPauseImage+" is present")
 	named := runNodeCheck(t, n, "--pause=always", "--pod-infra-container-image="+testbed.PauseImage)
 	assert.Contains(t, named.findings["pause-image/warning"], testbed.PauseImage+" is absent")

@@ -63,11 +63,12 @@ func imageEveryFormOfLogin(t *testing.T) {
 	} {
 		ref := imageOfSize(n, 10).On(c.host)
 		_, err := imagePull(t, server.Client, ref, c.auth)
-		assert.Equal(t, c.ok, err == nil, "%s with %v: %v", c.host, c.auth, err)
-		assert.NotEqual(t, codes.Unavailable, status.Code(err), "the daemon is there")
+		want := map[bool]codes.Code{true: codes.OK, false: codes.Unauthenticated}[c.ok]
+		assert.Equal(t, want, status.Code(err), "%s with %v: %v", c.host, c.auth, err)
 		said += fmt.Sprintln(err)
 		_, err = imagePull(t, server.Client, ref, nil)
 		assert.ErrorContains(t, err, ref, "no login carries over to the next caller")
+		assert.Equal(t, codes.Unauthenticated, status.Code(err), err)
 	}
 	said += server.Log()
 	require.Contains(t, said, "PullImage", "the log is verbose")

@@ -22,20 +22,21 @@ import (
 )
 
 var imageCases = map[string]func(*testing.T){
-	"one ID everywhere":      imageOneIDEverywhere,
-	"by digest":              imageByDigest,
-	"several digests":        imageWithSeveralDigests,
-	"a tag that moves":       imageTagThatMoves,
-	"added by another tool":  imageAddedByAnotherTool,
-	"removed while in use":   imageRemovedWhileInUse,
-	"used by a stranger":     imageUsedOutsideKubernetes,
-	"volumes on old Dockers": imageVolumesOnOlderDockers,
-	"bad requests":           imageBadRequests,
-	"every form of login":    imageEveryFormOfLogin,
-	"pause behind a login":   imagePauseBehindALogin,
-	"shared and cancelled":   imageSharedAndCancelled,
-	"slow and stalled pulls": imageSlowAndStalled,
-	"a frozen server":        imagePullOutlastsAFrozenServer,
+	"one ID everywhere":       imageOneIDEverywhere,
+	"by digest":               imageByDigest,
+	"several digests":         imageWithSeveralDigests,
+	"a tag that moves":        imageTagThatMoves,
+	"added by another tool":   imageAddedByAnotherTool,
+	"removed while in use":    imageRemovedWhileInUse,
+	"used by a stranger":      imageUsedOutsideKubernetes,
+	"volumes on old Dockers":  imageVolumesOnOlderDockers,
+	"bad requests":            imageBadRequests,
+	"every form of login":     imageEveryFormOfLogin,
+	"refused by the registry": imageRefusedByTheRegistry,
+	"pause behind a login":    imagePauseBehindALogin,
+	"shared and cancelled":    imageSharedAndCancelled,
+	"slow and stalled pulls":  imageSlowAndStalled,
+	"a frozen server":         imagePullOutlastsAFrozenServer,
 }
 
 // imageStores lists the daemon's configurations. Only the latest Docker has two stores.

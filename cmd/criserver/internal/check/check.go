@@ -73,9 +73,11 @@ func Run(ctx context.Context, node Node) *Report {
 	r.swap(node)
 	r.settings(node, facts)
 	r.nriSocket(ctx, node)
+	r.registries(ctx, node)
 	if facts != nil {
 		r.criPlugin(node, facts)
 		r.pauseImage(ctx, node)
+		r.pinnedImages(ctx, node)
 		r.otherCRIPods(ctx, node)
 		r.features(facts)
 	}

@@ -54,11 +54,6 @@ func (r *Report) daemon(ctx context.Context, node Node) *backend.Facts {
 
 func (r *Report) pauseImage(ctx context.Context, node Node) {
 	const check = "pause-image"
-	if file := node.Config.CredentialsFile; file != "" {
-		if _, err := node.read(file); err != nil {
-			r.add(check, Warning, "Create the file, or unset image-credentials-file.", "the credentials file cannot be read: %v", err)
-		}
-	}
 	name := node.Config.PauseImage
 	if named, err := reference.ParseDockerRef(name); err == nil {
 		name = named.String()
