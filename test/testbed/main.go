@@ -38,9 +38,11 @@ const (
 type Option func(*suite)
 
 type suite struct {
-	tools       []string
-	bothStacks  bool
-	serverFlags []string
+	tools           []string
+	bothStacks      bool
+	serverFlags     []string
+	twoNodes        bool
+	defaultSettings bool
 }
 
 // Needs puts further tools of test/tools/install on the node's PATH.
@@ -78,7 +80,7 @@ func Run(body func() int, options ...Option) int {
 	case stageJoin:
 		err = joinCgroups()
 	case stageInit:
-		code, err = runInit()
+		code, err = s.runInit()
 	case stageRun:
 		code, err = s.runOnNode(body)
 	default:

@@ -2,6 +2,7 @@ package testbed
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"os/exec"
@@ -26,8 +27,16 @@ func backendDaemon() *program {
 }
 
 func (s *suite) runOnNode(body func() int) (int, error) {
+	if s.twoNodes {
+		if err := joinPair(); err != nil {
+			return 0, fmt.Errorf("link the nodes: %w", err)
+		}
+	}
 	if err := s.startNode(); err != nil {
 		return 0, fmt.Errorf("start the node: %w\n%s", err, logTails(nil))
+	}
+	if isSecondNode() {
+		body = serveMachine
 	}
 	code := body()
 	if !OnHost() {
@@ -41,11 +50,13 @@ func (s *suite) runOnNode(body func() int) (int, error) {
 
 func (s *suite) startNode() error {
 	var err error
-	if running.registry, err = startRegistry(); err != nil {
+	if running.registry, err = s.startNodeRegistry(); err != nil {
 		return err
 	}
-	if err := writeCNI(defaultCNI); err != nil {
-		return err
+	if !s.defaultSettings {
+		if err := writeCNI(defaultCNI); err != nil {
+			return err
+		}
 	}
 	running.containerd = newProgram(Containerd, containerdAnswers)
 	if err := running.containerd.restartAs(containerdLaunch(DaemonConfig{})); err != nil {
@@ -57,7 +68,12 @@ func (s *suite) startNode() error {
 			return err
 		}
 	}
-	if running.server, err = startNodeServer(s.serverFlags); err != nil {
+	if s.defaultSettings {
+		running.server, err = startDefaultServer()
+	} else {
+		running.server, err = startNodeServer(s.serverFlags)
+	}
+	if err != nil {
 		return err
 	}
 	crictl := fmt.Sprintf("runtime-endpoint: unix://%s\ntimeout: %.0f\n", running.server.socket, Patience.Seconds())
@@ -117,20 +133,32 @@ func (n *Node) Run(name string, args ...string) Result {
 	n.t.Helper()
 	ctx, cancel := patientContext()
 	defer cancel()
+	result, err := runCommand(ctx, name, args...)
+	require.NoError(n.t, err)
+	return result
+}
+
+func runCommand(ctx context.Context, name string, args ...string) (Result, error) {
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, name, args...)
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	code, err := exitCode(cmd.Run())
-	require.NoError(n.t, errors.Join(err, ctx.Err()), "%s\n%s", cmd, &stderr)
-	return Result{Stdout: stdout.String(), Stderr: stderr.String(), ExitCode: code}
+	if err := errors.Join(err, ctx.Err()); err != nil {
+		return Result{}, fmt.Errorf("%s: %w\n%s", cmd, err, &stderr)
+	}
+	return Result{Stdout: stdout.String(), Stderr: stderr.String(), ExitCode: code}, nil
 }
 
 // MustRun runs a program that must succeed, and returns its output without the surrounding white space.
 func (n *Node) MustRun(name string, args ...string) string {
 	n.t.Helper()
-	result := n.Run(name, args...)
-	require.Zero(n.t, result.ExitCode, "%s %q\n%s%s", name, args, result.Stdout, result.Stderr)
-	return strings.TrimSpace(result.Stdout)
+	return n.Run(name, args...).mustSucceed(n.t, name, args)
+}
+
+func (r Result) mustSucceed(t testing.TB, name string, args []string) string {
+	t.Helper()
+	require.Zero(t, r.ExitCode, "%s %q\n%s%s", name, args, r.Stdout, r.Stderr)
+	return strings.TrimSpace(r.Stdout)
 }
 
 // Docker runs the docker client, as [Node.MustRun] does.

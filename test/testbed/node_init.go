@@ -13,8 +13,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const nodeName = "testbed"
-
 // joinCgroups moves the node's first process into its cgroups and a namespace rooted there.
 // Only one thread enters a namespace, so that thread replaces the process.
 func joinCgroups() error {
@@ -41,11 +39,11 @@ func joinCgroups() error {
 }
 
 // runInit furnishes the node, starts the tests, and reaps orphans until the tests end.
-func runInit() (int, error) {
+func (s *suite) runInit() (int, error) {
 	if os.Getpid() != 1 {
 		return 0, fmt.Errorf("%s is for the testbed's own use: unset it", stageVariable)
 	}
-	if err := mountFilesystems(os.Getenv(scratchVariable)); err != nil {
+	if err := s.mountFilesystems(os.Getenv(scratchVariable)); err != nil {
 		return 0, err
 	}
 	if err := nameNode(); err != nil {
@@ -54,6 +52,9 @@ func runInit() (int, error) {
 	defer thawCgroups(cgroupRoot + "/freezer")
 
 	tests := selfCommand(context.Background(), stageRun, os.Environ())
+	if s.twoNodes {
+		tests.ExtraFiles = []*os.File{inheritedSocket()}
+	}
 	if err := tests.Start(); err != nil {
 		return 0, err
 	}
@@ -71,7 +72,7 @@ func runInit() (int, error) {
 	}
 }
 
-func mountFilesystems(scratch string) error {
+func (s *suite) mountFilesystems(scratch string) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return fmt.Errorf("detach the node's mounts from the host's: %w", err)
 	}
@@ -79,7 +80,7 @@ func mountFilesystems(scratch string) error {
 	if err := unix.Unmount("/sys", unix.MNT_DETACH); err != nil {
 		return fmt.Errorf("unmount /sys: %w", err)
 	}
-	for _, dir := range []string{"etc", "etc-work", "var/lib", "var/log", "var/tmp", nodeDir + "/home"} {
+	for _, dir := range []string{"var/lib", "var/log", "var/tmp", nodeDir + "/home"} {
 		if err := os.MkdirAll(filepath.Join(scratch, dir), 0o755); err != nil {
 			return err
 		}
@@ -90,12 +91,19 @@ func mountFilesystems(scratch string) error {
 		{"tmpfs", "/run", "mode=755"},
 		{"tmpfs", "/dev/shm", ""},
 		{"mqueue", "/dev/mqueue", ""},
-		{"overlay", "/etc", fmt.Sprintf("lowerdir=/etc,upperdir=%[1]s/etc,workdir=%[1]s/etc-work", scratch)},
 	} {
 		if _, err := os.Stat(m.target); err != nil {
 			continue // creating it would change the host
 		}
 		if err := mount(m.kind, m.target, m.options); err != nil {
+			return err
+		}
+	}
+	if err := mountOverlay(scratch, "/etc"); err != nil {
+		return err
+	}
+	if s.defaultSettings {
+		if err := coverAddOnPaths(scratch); err != nil {
 			return err
 		}
 	}
@@ -115,6 +123,19 @@ func mountFilesystems(scratch string) error {
 	return nil
 }
 
+// mountOverlay keeps the node's changes to a directory of the host in the scratch directory.
+func mountOverlay(scratch, dir string) error {
+	upper := filepath.Join(scratch, "overlays", dir)
+	work := upper + "-work"
+	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
+		return err
+	}
+	if err := unix.Mount("overlay", dir, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", dir, upper, work)); err != nil {
+		return fmt.Errorf("mount an overlay on %s: %w", dir, err)
+	}
+	return nil
+}
+
 func mount(kind, target, options string) error {
 	if err := os.MkdirAll(target, 0o755); err != nil {
 		return err
@@ -127,7 +148,7 @@ func mount(kind, target, options string) error {
 
 // nameNode gives the node its own identity, and hides the host's configuration in the overlay on /etc.
 func nameNode() error {
-	for _, name := range []string{"hosts", "resolv.conf", "docker", "containerd", "cni", "cdi", "nri", "criserver", "crictl.yaml"} {
+	for _, name := range []string{"hosts", "resolv.conf", "docker", "containerd", "cni", "cdi", "nri", "criserver", "crictl.yaml", "kubernetes"} {
 		if err := os.RemoveAll(filepath.Join("/etc", name)); err != nil {
 			return err
 		}
@@ -138,8 +159,8 @@ func nameNode() error {
 	}
 	return errors.Join(
 		netlink.LinkSetUp(lo),
-		unix.Sethostname([]byte(nodeName)),
-		writeFile("/etc/hosts", "127.0.0.1 localhost "+nodeName+"\n"),
+		unix.Sethostname([]byte(thisNode().name)),
+		writeFile("/etc/hosts", "127.0.0.1 localhost "+thisNode().name+"\n"),
 		writeFile("/etc/resolv.conf", "nameserver 127.0.0.1\n"),
 	)
 }

@@ -31,6 +31,9 @@ func (s *suite) launchNodes() (int, error) {
 	if err != nil {
 		return 0, err
 	}
+	if (s.twoNodes || s.defaultSettings) && (OnHost() || IsBuiltin()) {
+		return 0, errors.New("this suite needs throw-away nodes that run criserver: unset TESTBED and CRISERVER")
+	}
 	if os.Geteuid() != 0 {
 		return 0, errors.New("a node needs root: run this with sudo")
 	}
@@ -42,19 +45,17 @@ func (s *suite) launchNodes() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	launch := launchOnHost
+	var server []byte
 	if !OnHost() {
 		removeAbandonedNodes()
-		server, err := loadServer(ctx)
-		if err != nil {
+		if server, err = loadServer(ctx); err != nil {
 			return 0, err
 		}
-		launch = func(ctx context.Context, env []string) (int, error) { return launchNode(ctx, env, server) }
 	}
 	worst := 0
 	for _, backend := range backends {
 		fmt.Printf("testbed: BACKEND=%s STACK=%s\n", backend, Stack())
-		code, err := launch(ctx, append(slices.Clone(env), "BACKEND="+backend))
+		code, err := s.launch(ctx, nodePlan{env: env, backend: backend, server: server})
 		if err := errors.Join(context.Cause(ctx), err); err != nil {
 			return 0, err
 		}
@@ -92,13 +93,35 @@ func selfCommand(ctx context.Context, stage string, env []string) *exec.Cmd {
 	return cmd
 }
 
-func launchOnHost(ctx context.Context, env []string) (int, error) {
-	return exitCode(selfCommand(ctx, stageRun, env).Run())
+// nodePlan is what a node starts with.
+type nodePlan struct {
+	env     []string
+	backend string
+	server  []byte
+	// socket leads to the other node, if there are two.
+	socket *os.File
+	// started, if set, is called with the ID of the node's first process. An error from it ends the node.
+	started func(pid int) error
+}
+
+func (p nodePlan) environment(more ...string) []string {
+	return slices.Concat(p.env, []string{"BACKEND=" + p.backend}, more)
+}
+
+func (s *suite) launch(ctx context.Context, plan nodePlan) (int, error) {
+	switch {
+	case OnHost():
+		return exitCode(selfCommand(ctx, stageRun, plan.environment()).Run())
+	case s.twoNodes:
+		return launchPair(ctx, plan)
+	default:
+		return launchNode(ctx, plan)
+	}
 }
 
 // launchNode runs this binary in new namespaces. The end of their init takes every process,
 // mount, link and firewall rule with it, which leaves only files and cgroups to remove.
-func launchNode(ctx context.Context, env []string, server []byte) (code int, err error) {
+func launchNode(ctx context.Context, plan nodePlan) (code int, err error) {
 	scratch, err := os.MkdirTemp(scratchParent, scratchPrefix)
 	if err != nil {
 		return 0, err
@@ -123,11 +146,14 @@ func launchNode(ctx context.Context, env []string, server []byte) (code int, err
 	if err := os.MkdirAll(filepath.Dir(binary), 0o755); err != nil {
 		return 0, err
 	}
-	if err := os.WriteFile(binary, server, 0o755); err != nil {
+	if err := os.WriteFile(binary, plan.server, 0o755); err != nil {
 		return 0, err
 	}
 
-	cmd := selfCommand(ctx, stageJoin, append(env, scratchVariable+"="+scratch))
+	cmd := selfCommand(ctx, stageJoin, plan.environment(scratchVariable+"="+scratch))
+	if plan.socket != nil {
+		cmd.ExtraFiles = []*os.File{plan.socket}
+	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
 	}
@@ -138,7 +164,17 @@ func launchNode(ctx context.Context, env []string, server []byte) (code int, err
 	// The node's parent-death signal fires when the thread that started it ends.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	return exitCode(cmd.Run())
+	if err := cmd.Start(); err != nil {
+		return 0, err
+	}
+	if plan.started != nil {
+		if err := plan.started(cmd.Process.Pid); err != nil {
+			_ = cmd.Cancel()
+			_ = cmd.Wait()
+			return 0, err
+		}
+	}
+	return exitCode(cmd.Wait())
 }
 
 // exitCode separates a command's own failure from a failure to run it.

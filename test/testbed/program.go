@@ -36,6 +36,8 @@ type program struct {
 	child  *os.Process
 	exited chan struct{}
 	frozen bool
+	// exitCode is that of the last child to exit.
+	exitCode int
 }
 
 func newProgram(name string, answers func(context.Context) error) *program {
@@ -149,7 +151,10 @@ func (p *program) spawn() error {
 	exited := make(chan struct{})
 	p.child, p.exited = cmd.Process, exited
 	go func() {
-		_ = cmd.Wait()
+		code, _ := exitCode(cmd.Wait())
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.exitCode = code
 		close(exited)
 	}()
 	return nil

@@ -54,6 +54,15 @@ type registryServer struct {
 }
 
 func startRegistry() (*registryServer, error) {
+	r, err := serveRegistry(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
+	if err != nil {
+		return nil, err
+	}
+	return r, r.pushStandardImages()
+}
+
+// serveRegistry serves a store of images under the registry's names.
+func serveRegistry(store http.Handler) (*registryServer, error) {
 	trusted, err := issueCertificate(trustedCAFile, trustedHosts...)
 	if err != nil {
 		return nil, err
@@ -69,11 +78,10 @@ func startRegistry() (*registryServer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start the registry: %w", err)
 	}
-	quiet := log.New(io.Discard, "", 0)
-	r := &registryServer{store: registry.New(registry.Logger(quiet)), blobs: map[string]*blobTraffic{}}
-	server := &http.Server{Handler: r, ErrorLog: quiet}
+	r := &registryServer{store: store, blobs: map[string]*blobTraffic{}}
+	server := &http.Server{Handler: r, ErrorLog: log.New(io.Discard, "", 0)}
 	go func() { _ = server.Serve(listener) }()
-	return r, r.pushStandardImages()
+	return r, nil
 }
 
 func resolveToLoopback(hosts []string) error {
