@@ -23,13 +23,21 @@ address: ` + NodeIP + `
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 volumePluginDir: ` + volumePluginDir + `
-# The rest suits a node that shares its disk, swap and kernel with a development machine.
-evictionHard: {memory.available: 1Mi}
+` + SharedMachineConfig
+
+// SharedMachineConfig is the keys of kubelet's configuration that suit a node that shares its disk, swap and
+// kernel with a development machine.
+const SharedMachineConfig = `evictionHard: {memory.available: 1Mi}
 imageGCHighThresholdPercent: 100
 failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
 `
+
+// KubeletSysctls are the machine-wide settings that kubelet rewrites, as paths below /proc/sys.
+var KubeletSysctls = []string{
+	"vm/overcommit_memory", "vm/panic_on_oom", "kernel/panic", "kernel/panic_on_oops", "kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes",
+}
 
 // StartKubelet runs kubelet until the test ends, and waits until the node is ready.
 // config is further keys of its configuration, in YAML.
@@ -60,12 +68,10 @@ func (p *ControlPlane) WaitNodeReady(t testing.TB, want corev1.ConditionStatus) 
 	})
 }
 
-// shieldSysctls covers the machine-wide settings that kubelet rewrites with private copies.
+// shieldSysctls covers [KubeletSysctls] with private copies.
 func shieldSysctls(t *testing.T) {
 	dir := t.TempDir()
-	for _, name := range []string{
-		"vm/overcommit_memory", "vm/panic_on_oom", "kernel/panic", "kernel/panic_on_oops", "kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes",
-	} {
+	for _, name := range KubeletSysctls {
 		setting, private := filepath.Join("/proc/sys", name), filepath.Join(dir, filepath.Base(name))
 		value, err := os.ReadFile(setting)
 		require.NoError(t, err)
