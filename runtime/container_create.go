@@ -51,7 +51,11 @@ func (s *Service) admitContainer(request *runtimeapi.CreateContainerRequest) (*p
 func (s *Service) buildContainer(ctx context.Context, attempt *lifecycle.Attempt, p *pod, config *runtimeapi.ContainerConfig, digest string) (*container, error) {
 	// This holds no lock, because a mount's source may hang, and the pod must still be stoppable.
 	readOnly := config.GetLinux().GetSecurityContext().GetReadonlyRootfs()
-	resolved, err := s.resolver.Container(ctx, s.podForSpec(p.View(), readOnly), config, attempt.Stage)
+	inPod, err := s.podForSpec(p.View(), readOnly)
+	if err != nil {
+		return nil, err
+	}
+	resolved, err := s.resolver.Container(ctx, inPod, config, attempt.Stage)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +102,7 @@ func (s *Service) createInDaemon(ctx context.Context, attempt *lifecycle.Attempt
 	if err := s.relabelPodFiles(pod, request.Security.MountLabel); err != nil {
 		return err
 	}
-	request.Ref, request.Pod, request.Labels = s.ref(c), pod.forBackend(), s.containerLabels(pod, c.View().Container)
+	request.Ref, request.Pod, request.Labels = s.ref(c), pod.forBackend(request.Pod.Handler), s.containerLabels(pod, c.View().Container)
 	id, err := s.createWithPlugins(ctx, c, request)
 	if err != nil {
 		return err

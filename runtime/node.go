@@ -84,6 +84,7 @@ func (s *Service) learn(facts *backend.Facts) error {
 		logrus.Warn(spec.ImageVolumesForced)
 	}
 	s.warnOfPlugin(facts)
+	logHandlerFaults(s.daemon.Facts(), facts)
 	s.daemon.SetFacts(facts)
 	err := s.changeNode(func(n *statev1.Node) {
 		n.CgroupDriver = cmp.Or(facts.CgroupDriver, n.CgroupDriver)

@@ -91,9 +91,9 @@ func (v *podView) selinux() confine.Labels {
 	return confine.Labels{Process: v.GetProcessLabel(), Mount: v.GetMountLabel()}
 }
 
-func (v *podView) forBackend() *backend.Pod {
+func (v *podView) forBackend(handler backend.Handler) *backend.Pod {
 	return &backend.Pod{
-		Key: v.GetKey(), ID: v.GetId(), Config: v.GetConfig(), Handler: v.GetHandler(), Hostname: v.GetHostname(),
+		Key: v.GetKey(), ID: v.GetId(), Config: v.GetConfig(), Handler: handler, RuntimeAssumed: v.GetRuntime() == nil, Hostname: v.GetHostname(),
 		CgroupDriver: v.GetCgroupDriver(), CgroupParent: v.GetCgroupParent(), Namespaces: v.paths(), PauseID: v.GetPauseId(),
 	}
 }

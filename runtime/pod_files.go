@@ -123,12 +123,13 @@ func (s *Service) releaseRunFiles(v *podView) error {
 }
 
 // podForSpec is what a container takes from its pod. Its files are read-only where its root is.
-func (s *Service) podForSpec(v *podView, readOnly bool) spec.Pod {
+func (s *Service) podForSpec(v *podView, readOnly bool) (spec.Pod, error) {
+	handler, err := s.handlerOf(v)
 	var mounts []*runtimeapi.Mount
 	for _, name := range podFiles {
 		mounts = append(mounts, &runtimeapi.Mount{
 			ContainerPath: "/etc/" + name, HostPath: filepath.Join(s.store.Pods.Dir(v.GetKey()), name), Readonly: readOnly,
 		})
 	}
-	return spec.Pod{Pod: v.forBackend(), SELinux: v.selinux(), Mounts: append(mounts, s.sandbox.shmMounts(v)...)}
+	return spec.Pod{Pod: v.forBackend(handler), SELinux: v.selinux(), Mounts: append(mounts, s.sandbox.shmMounts(v)...)}, err
 }

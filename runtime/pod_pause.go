@@ -57,8 +57,16 @@ func (start *pauseStart) waitCreated() (pauseProcess, error) {
 	}
 }
 
+func (s *Service) resolvePause(ctx context.Context, v *podView) (*backend.Pause, error) {
+	inPod, err := s.podForSpec(v, true)
+	if err != nil {
+		return nil, err
+	}
+	return s.resolver.Pause(ctx, inPod)
+}
+
 func (s *Service) createAndStartPause(ctx context.Context, v *podView, created chan<- pauseProcess) (pauseProcess, error) {
-	request, err := s.resolver.Pause(ctx, s.podForSpec(v, true))
+	request, err := s.resolvePause(ctx, v)
 	if err != nil {
 		return pauseProcess{}, err
 	}

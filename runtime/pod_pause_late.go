@@ -86,7 +86,11 @@ func (s *Service) queueLatePause(p *pod) {
 // addLatePause holds the pod's lock only to change its record. A writer that waited for that lock behind
 // a slow daemon would hold up every create and start in the pod.
 func (s *Service) addLatePause(ctx context.Context, p *pod) error {
-	request, err := s.resolver.LatePause(ctx, s.podForSpec(p.View(), true))
+	inPod, err := s.podForSpec(p.View(), true)
+	if err != nil {
+		return err
+	}
+	request, err := s.resolver.LatePause(ctx, inPod)
 	if err != nil {
 		return err
 	}

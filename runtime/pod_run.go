@@ -52,7 +52,7 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	if err := s.daemon.Err(); err != nil {
 		return err
 	}
-	if err := s.resolver.CheckHandler(request.GetRuntimeHandler(), options); err != nil || hostNetwork {
+	if _, err := s.resolver.Handler(request.GetRuntimeHandler(), options); err != nil || hostNetwork {
 		return err
 	}
 	if err := s.system.cni.Ready(); err != nil {
@@ -92,9 +92,14 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	if err != nil {
 		return nil, err
 	}
+	handler, err := s.resolver.Handler(request.GetRuntimeHandler(), options) // A reload may have come since admitPod.
+	if err != nil {
+		return nil, err
+	}
 	record := &statev1.Pod{
 		Key: key, CreatedAt: now(), BootId: s.system.bootID, Config: config, Handler: request.GetRuntimeHandler(), RequestDigest: digest,
 		CgroupDriver: s.node.saved.Load().GetCgroupDriver(), Hostname: cmp.Or(config.GetHostname(), nodeName), Namespaces: s.namespacePaths(key),
+		Runtime: keepRuntime(handler),
 	}
 	if options.GetNetwork() == nodeMode {
 		record.Namespaces.Net = ""

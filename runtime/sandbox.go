@@ -27,9 +27,3 @@ func newSandboxer(s *Service) sandboxer {
 	}
 	return pauseSandboxer{s}
 }
-
-// sandboxed reports whether a handler runs its pods under a kernel of their own.
-func (s *Service) sandboxed(handler string) bool {
-	found, _ := s.daemon.Facts().Handler(handler)
-	return found.Sandboxed
-}

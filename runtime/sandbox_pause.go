@@ -25,7 +25,7 @@ func (s pauseSandboxer) build(ctx context.Context, attempt *lifecycle.Attempt, p
 	attempt.Stage(startingPause)
 	starting := s.beginPause(ctx, p.View())
 	waitForProcess := starting.waitCreated
-	if s.sandboxed(p.View().GetHandler()) {
+	if p.View().GetRuntime().GetSandboxed() {
 		waitForProcess = starting.wait // Before its start has finished, a sandbox may have yet to enter its namespaces.
 	}
 	pause, err := waitForProcess()

@@ -19,7 +19,7 @@ type pinnedSandboxer struct{ *Service }
 func (s pinnedSandboxer) plan(record *statev1.Pod) {
 	sharedPID := record.GetConfig().GetLinux().GetSecurityContext().GetNamespaceOptions().GetPid() == runtimeapi.NamespaceMode_POD
 	record.Id = record.GetKey()
-	record.HasPause = sharedPID || s.options.AlwaysPause || s.sandboxed(record.GetHandler())
+	record.HasPause = sharedPID || s.options.AlwaysPause || record.GetRuntime().GetSandboxed()
 	if record.GetNamespaces().GetIpc() != "" {
 		record.ShmPath = s.shmPath(record.GetKey())
 	}
@@ -36,7 +36,7 @@ func (s pinnedSandboxer) build(ctx context.Context, attempt *lifecycle.Attempt, 
 			return err
 		}
 	}
-	if v.GetHasPause() && !s.sandboxed(v.GetHandler()) {
+	if v.GetHasPause() && !v.GetRuntime().GetSandboxed() {
 		return s.connectBesidePause(ctx, attempt, p)
 	}
 	if err := s.connectPod(ctx, attempt, p); err != nil || !v.GetHasPause() {

@@ -92,6 +92,9 @@ type Service struct {
 	plugins    *nri.Plugins
 	specEditor backend.SpecEditor
 
+	// connecting keeps a probe of the daemon with former handlers from overwriting one with new handlers.
+	connecting lifecycle.Lock
+
 	// reconciling guards the fields below, and keeps the reconciles of two connections apart.
 	reconciling lifecycle.Lock
 	lost        lostRecords
@@ -111,7 +114,7 @@ func New(options Options) (*Service, error) {
 func newService(options Options, system system) (*Service, error) {
 	s := &Service{
 		options: options, backend: options.Backend, traits: options.Backend.Traits(), daemon: options.Link, store: options.Store,
-		system: system, runner: lifecycle.NewRunner(options.Link), reconciling: lifecycle.NewLock(), starts: newStartTraffic(),
+		system: system, runner: lifecycle.NewRunner(options.Link), connecting: lifecycle.NewLock(), reconciling: lifecycle.NewLock(), starts: newStartTraffic(),
 	}
 	s.sandbox = newSandboxer(s)
 	s.pods = lifecycle.NewTable(lifecycle.Kind[*statev1.Pod, *podView, *pod]{

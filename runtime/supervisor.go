@@ -93,6 +93,11 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 }
 
 func (s *Service) connect(ctx context.Context) error {
+	unlock, err := s.connecting.Exclusive(ctx)
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	ctx, cancel := context.WithTimeout(ctx, supervisorLimit)
 	defer cancel()
 	facts, err := s.backend.Connect(ctx)

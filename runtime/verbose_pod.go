@@ -67,8 +67,8 @@ func (s *Service) describeWithoutPause(v *podView) daemonInfo {
 	showNamespace(spec, specs.IPCNamespace, paths.IPC)
 	showNamespace(spec, specs.UTSNamespace, paths.UTS)
 	info := daemonInfo{RuntimeSpec: spec, SpecIsPartial: true}
-	handler, _ := s.daemon.Facts().Handler(v.GetHandler())
-	info.RuntimeType, info.Snapshotter = handler.RuntimeType, handler.Snapshotter
+	handler, _ := s.handlerOf(v) // Its error is about new containers.
+	info.RuntimeType, info.Snapshotter = handler.Runtime.Type, handler.Runtime.Snapshotter
 	return info
 }
 

@@ -1,10 +1,8 @@
 package main
 
 import (
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/sirupsen/logrus"
 
@@ -23,6 +21,15 @@ type daemonBackend interface {
 
 // newBackend neither contacts the daemon nor writes to disk. observe may be nil.
 func newBackend(settings *config.Config, dirs directories, observe backend.Observer) (daemonBackend, error) {
+	daemon, err := newDriver(settings, dirs, observe)
+	if err != nil {
+		return nil, err
+	}
+	daemon.SetHandlers(handlersOf(settings))
+	return daemon, nil
+}
+
+func newDriver(settings *config.Config, dirs directories, observe backend.Observer) (daemonBackend, error) {
 	if settings.Backend == config.Docker {
 		return docker.New(docker.Options{
 			Endpoint:    settings.DockerEndpoint,
@@ -32,11 +39,6 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 			Observe:     observe,
 		})
 	}
-	var handlers []containerd.Handler
-	for _, name := range slices.Sorted(maps.Keys(settings.RuntimeHandlers)) {
-		handler := settings.RuntimeHandlers[name]
-		handlers = append(handlers, containerd.Handler{Name: name, Type: handler.Type, Binary: handler.Binary, Snapshotter: handler.Snapshotter})
-	}
 	return containerd.New(containerd.Options{
 		Endpoint:    settings.ContainerdEndpoint,
 		Namespace:   settings.ContainerdNamespace,
@@ -44,7 +46,6 @@ func newBackend(settings *config.Config, dirs directories, observe backend.Obser
 		Snapshotter: settings.ContainerdSnapshotter,
 		SyncLayers:  !settings.VolatileLayers,
 		RunDir:      dirs.ownRun("containerd"),
-		Handlers:    handlers,
 		CDISpecDirs: settings.CDISpecDirs,
 		LabelKind:   settings.Pause != config.PauseMinimal,
 		Observe:     observe,

@@ -29,12 +29,3 @@ func (s *server) startRegistries(ctx context.Context) error {
 	}
 	return s.images.SetRegistries(registries)
 }
-
-// applyRegistries replaces the settings of pulls and pinning in one step. On error nothing changes.
-func (s *server) applyRegistries(settings *config.Config) error {
-	registries := registrySettings(settings)
-	if err := registries.Faults(context.Background()); err != nil {
-		return err
-	}
-	return s.images.SetRegistries(registries)
-}

@@ -19,7 +19,7 @@ func (s *server) reloadOn(ctx context.Context, signals <-chan os.Signal) {
 			return
 		case <-signals:
 		}
-		err := s.reload()
+		err := s.reload(ctx)
 		s.metrics.ConfigLoaded(err == nil)
 		if err != nil {
 			logrus.WithError(err).Error("The configuration was not reloaded, and the former one stays in effect")
@@ -30,7 +30,7 @@ func (s *server) reloadOn(ctx context.Context, signals <-chan os.Signal) {
 }
 
 // reload applies all of the settings that can change, or none of them.
-func (s *server) reload() error {
+func (s *server) reload(ctx context.Context) error {
 	next, err := s.loader.Load()
 	if err != nil {
 		return err
@@ -41,7 +41,7 @@ func (s *server) reload() error {
 		return fmt.Errorf("backend is now %s, and changing it takes a restart", next.Backend)
 	}
 	effective, needRestart := former.Reloaded(next)
-	if err := s.apply(effective); err != nil {
+	if err := s.apply(ctx, effective); err != nil {
 		return err
 	}
 	s.effective.Store(effective)
@@ -54,8 +54,16 @@ func (s *server) reload() error {
 	return nil
 }
 
-func (s *server) apply(settings *config.Config) error {
-	if err := s.applyRegistries(settings); err != nil {
+// apply takes the handlers after every other check, since only the daemon can refuse them. Load has checked what the later steps parse.
+func (s *server) apply(ctx context.Context, settings *config.Config) error {
+	registries := registrySettings(settings)
+	if err := registries.Faults(ctx); err != nil {
+		return err
+	}
+	if err := s.applyHandlers(ctx, settings); err != nil {
+		return err
+	}
+	if err := s.images.SetRegistries(registries); err != nil {
 		return err
 	}
 	return setLogLevel(settings)

@@ -38,6 +38,8 @@ type Daemon interface {
 	Traits() Traits
 	// Connect describes the daemon, and changes nothing there. It cuts no call or stream that is under way.
 	Connect(ctx context.Context) (*Facts, error)
+	// SetHandlers replaces the handlers that each Connect from now on describes, and returns the former ones.
+	SetHandlers(handlers Handlers) (former Handlers)
 	// Ping checks cheaply that the daemon answers.
 	Ping(ctx context.Context) error
 	// Watch returns once subscribed. It then calls changed, which does not block, with the ID of each

@@ -1,5 +1,12 @@
 package backend
 
+import (
+	"fmt"
+	"strings"
+
+	"github.com/criserver/criserver/internal/errclass"
+)
+
 // The cgroup drivers.
 const (
 	Cgroupfs = "cgroupfs"
@@ -32,7 +39,8 @@ type Facts struct {
 	// PluginOn is set while containerd's own CRI plugin runs, be that the containerd under Docker.
 	PluginOn bool
 	// Handlers are the runtime handlers. The default has the empty name.
-	Handlers []Handler
+	Handlers      []Handler
+	HandlerFaults []HandlerFault
 
 	MountOptions              bool
 	UserNamespacesHostNetwork bool
@@ -46,17 +54,6 @@ type Facts struct {
 	Incomplete bool
 }
 
-// Handler is a runtime handler, as a RuntimeClass names it.
-type Handler struct {
-	Name string
-	// RuntimeType and Snapshotter are set where a pod may have no pause container to ask about.
-	RuntimeType, Snapshotter string
-	// Sandboxed is set for a runtime, such as a virtual machine, that needs a pause container.
-	Sandboxed         bool
-	RecursiveReadOnly bool
-	UserNamespaces    bool
-}
-
 // Handler finds a runtime handler by name.
 func (f *Facts) Handler(name string) (Handler, bool) {
 	for _, handler := range f.Handlers {
@@ -65,4 +62,21 @@ func (f *Facts) Handler(name string) (Handler, bool) {
 		}
 	}
 	return Handler{}, false
+}
+
+// RequireHandler is Handler, with an error that says why there is none.
+func (f *Facts) RequireHandler(name string) (Handler, error) {
+	if handler, known := f.Handler(name); known {
+		return handler, nil
+	}
+	for _, fault := range f.HandlerFaults {
+		if fault.Handler == name {
+			return Handler{}, errclass.Invalid.Errorf("runtime_handler: %s %s", fault.Problem, fault.Fix)
+		}
+	}
+	var names []string
+	for _, handler := range f.Handlers {
+		names = append(names, fmt.Sprintf("%q", handler.Name))
+	}
+	return Handler{}, errclass.Invalid.Errorf("runtime_handler %.256q is not configured on this node (it has %s)", name, strings.Join(names, ", "))
 }

@@ -11,9 +11,13 @@ import (
 type Pod struct {
 	Key string
 	// ID is the CRI ID: Key where the backend joins by path, else the pause container's ID, and empty until that exists.
-	ID      string
-	Config  *runtimeapi.PodSandboxConfig
-	Handler string
+	ID     string
+	Config *runtimeapi.PodSandboxConfig
+	// Handler has the runtime that the pod started with. An empty one is the backend's usual.
+	Handler Handler
+	// RuntimeAssumed is set for a pod of a release that did not record its runtime. The runtime of its
+	// other containers, if it has any, then beats Handler's.
+	RuntimeAssumed bool
 	// CgroupDriver is Cgroupfs or Systemd.
 	CgroupDriver string
 	// CgroupParent is in the driver's form, a path or a slice's name, or empty for the backend's default.
@@ -38,6 +42,8 @@ type Process struct {
 	Image *Image
 	// Labels are the request's labels and ours.
 	Labels map[string]string
+	// Annotations are those that the handler passes on to the runtime. The backend's own beat them.
+	Annotations map[string]string
 	// Args, Env (NAME=value, each name once) and WorkingDir are merged with the image's.
 	Args       []string
 	Env        []string
@@ -83,7 +89,7 @@ type Pause struct {
 }
 
 // Container is the request for a workload container. From Config a backend itself honours tty, stdin,
-// stdin_once, devices, CDI devices, annotations, privileged, readonly_rootfs, no_new_privs, and the
+// stdin_once, devices, CDI devices (in annotations too), privileged, readonly_rootfs, no_new_privs, and the
 // masked and read-only paths. Network, IPC and user namespaces are always the pod's.
 type Container struct {
 	Process

@@ -22,7 +22,7 @@ func (c *Config) flags() *pflag.FlagSet {
 	boolVar(flags, &c.VolatileLayers, "containerd-volatile-layers", "mount writable layers with overlayfs' volatile option, which skips their syncs")
 	flags.Var(text(&c.NRISocket, pathType, optional(parsePath)), "nri-socket", "socket for NRI plugins (default: NRI is off)")
 
-	flags.Var((*handlers)(&c.RuntimeHandlers), handlersKey, "handlers for RuntimeClass, as NAME=BINARY or NAME=TYPE")
+	flags.Var((*handlers)(&c.RuntimeHandlers), handlersKey, "handlers for RuntimeClass, as NAME=BINARY, NAME=TYPE or the file's map on one line")
 	flags.Var(text(&c.DefaultRuntimeHandler, "name", optional(parseName)), "default-runtime-handler", "handler of pods that name none (default: runc, or Docker's default runtime)")
 
 	flags.Var(paths(&c.CNIBinDirs), "cni-bin-dir", "directories searched, in order, for CNI plugins")
@@ -68,7 +68,6 @@ var usedOnlyBy = map[string][]string{
 	Containerd: {
 		"containerd-endpoint", "containerd-namespace", "containerd-snapshotter", "containerd-hosts-dir", "containerd-volatile-layers",
 		"nri-socket", "discard-unpacked-layers",
-		"runtime-handlers",
 	},
 }
 

@@ -28,7 +28,7 @@ func (l *loading) review() (err error) {
 		config.FormerPauseImage = ""
 	}
 	l.warnOfOtherBackend()
-	return nil
+	return l.reviewHandlers()
 }
 
 func (l *loading) isSet(key string) bool { return l.settings.Changed(key) || l.origins[key] != "" }

@@ -13,7 +13,7 @@ import (
 	"github.com/criserver/criserver/internal/spec/mounts"
 )
 
-// Container is a resolved request. The core adds its Ref, Pod, Labels and PID namespace.
+// Container is a resolved request. The core adds its Ref, Labels and PID namespace, and brings its Pod up to date.
 type Container struct {
 	backend.Container
 	// ImageName, ImageRef and StatusMounts are what the container's status reports.
@@ -24,14 +24,14 @@ type Container struct {
 // Container resolves all of a valid request that does not depend on the pod's processes. It touches the
 // mounts' sources, so it hangs where one does. It calls stage before each step that may be slow.
 func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.ContainerConfig, stage func(string)) (*Container, error) {
-	settings, security := r.options.Settings, config.GetLinux().GetSecurityContext()
+	settings, handler, security := r.options.Settings, pod.Handler, config.GetLinux().GetSecurityContext()
 	stage("reading its image")
 	image, err := r.options.Images.Resolve(ctx, config.GetImage().GetImage())
 	if err != nil {
 		return nil, err
 	}
 	c := &Container{ImageName: imageName(config.GetImage(), image), ImageRef: imageRef(config.GetImage(), image)}
-	c.Config, c.Image = config, image
+	c.Pod, c.Config, c.Image = pod.Pod, config, image
 	c.Env, c.WorkingDir = Env(config, image.Config, pod.Hostname), WorkingDir(config, image.Config)
 	if c.Args, err = Args(config, image.Config); err != nil {
 		return nil, err
@@ -42,16 +42,17 @@ func (r *Resolver) Container(ctx context.Context, pod Pod, config *runtimeapi.Co
 	if c.Resources, err = r.Limits.Fit(config.GetLinux().GetResources()); err != nil {
 		return nil, err
 	}
-	if len(settings.Rlimits) > 0 {
-		// The probe is made each time, because fs.nr_open may have been raised.
-		if c.Rlimits, err = ProbeRlimitCeilings().Fit(settings.Rlimits); err != nil {
-			return nil, err
-		}
+	if c.Rlimits, err = rlimitsOf(settings.Rlimits, handler.Settings.BaseSpec); err != nil {
+		return nil, err
 	}
 	if settings.DeviceOwnership {
 		c.DeviceUID, c.DeviceGID = uint32(security.GetRunAsUser().GetValue()), uint32(security.GetRunAsGroup().GetValue())
 	}
-	if c.Security, err = r.Confine.Container(security, pod.SELinux); err != nil {
+	if handler.Settings.CgroupWritable && !r.Limits.Unified && !security.GetPrivileged() {
+		return nil, errclass.Unsupported.Errorf("runtime handler %q has cgroup-writable, which needs cgroup v2: under v1, a container could lift its own limits", handler.Name)
+	}
+	c.Annotations = passedAnnotations(pod, config)
+	if c.Security, err = r.Confine.From(handler.Settings.BaseSpec).Container(security, pod.SELinux); err != nil {
 		return nil, err
 	}
 	if c.User, err = r.users.Resolve(ctx, image, security, security.GetRunAsUsername()); err != nil {
@@ -85,8 +86,7 @@ func (r *Resolver) withVolumesInForce(image *backend.Image) *backend.Image {
 }
 
 func (r *Resolver) mounts(ctx context.Context, pod Pod, asked []*runtimeapi.Mount, mountLabel string) ([]*runtimeapi.Mount, error) {
-	facts := r.options.Facts()
-	handler, _ := facts.Handler(pod.Handler)
+	facts, handler := r.options.Facts(), pod.Handler
 	// A runtime that does not know ID-mapped mounts would ignore the mappings.
 	if !handler.UserNamespaces && slices.ContainsFunc(asked, func(m *runtimeapi.Mount) bool { return len(m.GetUidMappings()) > 0 }) {
 		return nil, r.noUserNamespaces("mounts.uidMappings", handler)

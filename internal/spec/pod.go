@@ -2,7 +2,6 @@ package spec
 
 import (
 	"context"
-	"fmt"
 	"path/filepath"
 	"strings"
 
@@ -19,34 +18,23 @@ const (
 	pauseOOMScore  = -998
 )
 
-// CheckHandler refuses a pod that asks for an unknown runtime handler, or for more than its handler can do.
-func (r *Resolver) CheckHandler(name string, options *runtimeapi.NamespaceOption) error {
+// Handler refuses a pod that asks for an unknown runtime handler, or for more than its handler can do.
+func (r *Resolver) Handler(name string, options *runtimeapi.NamespaceOption) (backend.Handler, error) {
 	facts := r.options.Facts()
-	handler, known := facts.Handler(name)
+	handler, err := facts.RequireHandler(name)
 	switch {
-	case !known:
-		return errclass.Invalid.Errorf("runtime_handler %.256q is not configured on this node (it has %s)", name, handlerNames(facts))
-	case !validate.OwnUserNamespace(options):
-		return nil
+	case err != nil, !validate.OwnUserNamespace(options):
 	case !handler.UserNamespaces:
-		return r.noUserNamespaces("namespace_options.userns_options", handler)
+		err = r.noUserNamespaces("namespace_options.userns_options", handler)
 	case options.GetNetwork() == runtimeapi.NamespaceMode_NODE && !facts.UserNamespacesHostNetwork:
-		return errclass.Unsupported.Errorf("namespace_options.userns_options: a user namespace cannot be combined with the node's network here")
+		err = errclass.Unsupported.Errorf("namespace_options.userns_options: a user namespace cannot be combined with the node's network here")
 	}
-	return nil
+	return handler, err
 }
 
 func (r *Resolver) noUserNamespaces(field string, handler backend.Handler) error {
 	return errclass.Unsupported.Errorf("%s: runtime handler %q on %s %s has no user namespaces or ID-mapped mounts (they take --backend containerd with containerd 2.0, runc 1.2 or crun, and Linux 6.3)",
 		field, handler.Name, r.options.DaemonName, r.options.Facts().Version)
-}
-
-func handlerNames(facts *backend.Facts) string {
-	var names []string
-	for _, handler := range facts.Handlers {
-		names = append(names, fmt.Sprintf("%q", handler.Name))
-	}
-	return strings.Join(names, ", ")
 }
 
 // CgroupParent puts kubelet's path in the driver's form. Under systemd its last element names the slice.
@@ -64,7 +52,7 @@ func CgroupParent(driver, asked string) (string, error) {
 
 // Pause resolves a pod's pause container. The core adds its Ref, Labels and Sysctls.
 func (r *Resolver) Pause(ctx context.Context, pod Pod) (*backend.Pause, error) {
-	image, err := r.options.Images.Pause(ctx, pod.Handler)
+	image, err := r.options.Images.Pause(ctx, pod.Handler.Name)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +60,8 @@ func (r *Resolver) Pause(ctx context.Context, pod Pod) (*backend.Pause, error) {
 		Pod: pod.Pod, Image: image, Env: Env(nil, image.Config, pod.Hostname), WorkingDir: WorkingDir(nil, image.Config),
 		Resources: &runtimeapi.LinuxContainerResources{CpuShares: pauseCPUShares, OomScoreAdj: max(pauseOOMScore, r.Limits.LeastOOMScore)},
 	}}
-	if handler, _ := r.options.Facts().Handler(pod.Handler); handler.Sandboxed {
+	pause.Annotations = passedAnnotations(pod, nil)
+	if pod.Handler.Sandboxed {
 		pause.Mounts = pod.Mounts
 	}
 	if pause.Args, err = Args(nil, image.Config); err != nil {

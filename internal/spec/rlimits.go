@@ -55,6 +55,11 @@ func mayRaiseLimits() bool {
 
 // Fit returns the limits to apply, or refuses one by name. The OCI runtime would only give its number.
 func (c RlimitCeilings) Fit(asked []specs.POSIXRlimit) ([]specs.POSIXRlimit, error) {
+	return c.FitFrom("default-ulimits", asked)
+}
+
+// FitFrom is Fit for the limits of any setting, which its errors name.
+func (c RlimitCeilings) FitFrom(setting string, asked []specs.POSIXRlimit) ([]specs.POSIXRlimit, error) {
 	fitted := slices.Clone(asked)
 	for i := range fitted {
 		limit := &fitted[i]
@@ -67,12 +72,33 @@ func (c RlimitCeilings) Fit(asked []specs.POSIXRlimit) ([]specs.POSIXRlimit, err
 				}
 			}
 			if most := max(limit.Soft, limit.Hard); most > c.OpenFiles {
-				return nil, errclass.WrongState.Errorf("default-ulimits: %s=%d is above this node's fs.nr_open, %d (lower the limit, or raise that sysctl)", name, most, c.OpenFiles)
+				return nil, errclass.WrongState.Errorf("%s: %s=%d is above this node's fs.nr_open, %d (lower the limit, or raise that sysctl)", setting, name, most, c.OpenFiles)
 			}
 		}
 		if hard, bounded := c.Hard[limit.Type]; bounded && limit.Hard > hard {
-			return nil, errclass.WrongState.Errorf("default-ulimits: %s cannot be above %d, the present hard limit, because this node lacks CAP_SYS_RESOURCE (lower the limit, or raise the node's)", name, hard)
+			return nil, errclass.WrongState.Errorf("%s: %s cannot be above %d, the present hard limit, because this node lacks CAP_SYS_RESOURCE (lower the limit, or raise the node's)", setting, name, hard)
 		}
 	}
 	return fitted, nil
+}
+
+// rlimitsOf returns the limits of a handler's base spec, which may be nil, and the node's others.
+func rlimitsOf(defaults []specs.POSIXRlimit, base *specs.Spec) ([]specs.POSIXRlimit, error) {
+	var own []specs.POSIXRlimit
+	if base != nil && base.Process != nil {
+		own = base.Process.Rlimits
+	}
+	if len(defaults)+len(own) == 0 {
+		return nil, nil
+	}
+	// The probe is made each time, because fs.nr_open may have been raised.
+	ceilings := ProbeRlimitCeilings()
+	own, err := ceilings.FitFrom("base-runtime-spec", own)
+	if err != nil {
+		return nil, err
+	}
+	others, err := ceilings.Fit(slices.DeleteFunc(slices.Clone(defaults), func(limit specs.POSIXRlimit) bool {
+		return slices.ContainsFunc(own, func(other specs.POSIXRlimit) bool { return other.Type == limit.Type })
+	}))
+	return append(own, others...), err
 }

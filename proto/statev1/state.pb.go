@@ -141,7 +141,7 @@ func (x Container_Phase) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Container_Phase.Descriptor instead.
 func (Container_Phase) EnumDescriptor() ([]byte, []int) {
-	return file_proto_statev1_state_proto_rawDescGZIP(), []int{4, 0}
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{5, 0}
 }
 
 // Node holds what kubelet must be told while the daemon is away.
@@ -289,6 +289,8 @@ type Pod struct {
 	NriStopPending bool `protobuf:"varint,22,opt,name=nri_stop_pending,json=nriStopPending,proto3" json:"nri_stop_pending,omitempty"`
 	// The pause container was added to a running pod, and nothing depends on it. Its end does not break the pod.
 	PauseOptional bool `protobuf:"varint,23,opt,name=pause_optional,json=pauseOptional,proto3" json:"pause_optional,omitempty"`
+	// Absent in the records of releases that did not keep it.
+	Runtime       *Runtime `protobuf:"bytes,24,opt,name=runtime,proto3" json:"runtime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -484,6 +486,133 @@ func (x *Pod) GetPauseOptional() bool {
 	return false
 }
 
+func (x *Pod) GetRuntime() *Runtime {
+	if x != nil {
+		return x.Runtime
+	}
+	return nil
+}
+
+// Runtime is what runs a pod's containers, whatever becomes of its handler.
+type Runtime struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The handler that the pod named, or that was the default.
+	Handler string `protobuf:"bytes,1,opt,name=handler,proto3" json:"handler,omitempty"`
+	// The handler had settings for its containers, which are not kept here.
+	HadSettings bool   `protobuf:"varint,2,opt,name=had_settings,json=hadSettings,proto3" json:"had_settings,omitempty"`
+	Type        string `protobuf:"bytes,3,opt,name=type,proto3" json:"type,omitempty"`
+	Shim        string `protobuf:"bytes,4,opt,name=shim,proto3" json:"shim,omitempty"`
+	Binary      string `protobuf:"bytes,5,opt,name=binary,proto3" json:"binary,omitempty"`
+	// TOML.
+	Options           string `protobuf:"bytes,6,opt,name=options,proto3" json:"options,omitempty"`
+	Snapshotter       string `protobuf:"bytes,7,opt,name=snapshotter,proto3" json:"snapshotter,omitempty"`
+	Sandboxed         bool   `protobuf:"varint,8,opt,name=sandboxed,proto3" json:"sandboxed,omitempty"`
+	RecursiveReadOnly bool   `protobuf:"varint,9,opt,name=recursive_read_only,json=recursiveReadOnly,proto3" json:"recursive_read_only,omitempty"`
+	UserNamespaces    bool   `protobuf:"varint,10,opt,name=user_namespaces,json=userNamespaces,proto3" json:"user_namespaces,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *Runtime) Reset() {
+	*x = Runtime{}
+	mi := &file_proto_statev1_state_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Runtime) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Runtime) ProtoMessage() {}
+
+func (x *Runtime) ProtoReflect() protoreflect.Message {
+	mi := &file_proto_statev1_state_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
+func (*Runtime) Descriptor() ([]byte, []int) {
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Runtime) GetHandler() string {
+	if x != nil {
+		return x.Handler
+	}
+	return ""
+}
+
+func (x *Runtime) GetHadSettings() bool {
+	if x != nil {
+		return x.HadSettings
+	}
+	return false
+}
+
+func (x *Runtime) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Runtime) GetShim() string {
+	if x != nil {
+		return x.Shim
+	}
+	return ""
+}
+
+func (x *Runtime) GetBinary() string {
+	if x != nil {
+		return x.Binary
+	}
+	return ""
+}
+
+func (x *Runtime) GetOptions() string {
+	if x != nil {
+		return x.Options
+	}
+	return ""
+}
+
+func (x *Runtime) GetSnapshotter() string {
+	if x != nil {
+		return x.Snapshotter
+	}
+	return ""
+}
+
+func (x *Runtime) GetSandboxed() bool {
+	if x != nil {
+		return x.Sandboxed
+	}
+	return false
+}
+
+func (x *Runtime) GetRecursiveReadOnly() bool {
+	if x != nil {
+		return x.RecursiveReadOnly
+	}
+	return false
+}
+
+func (x *Runtime) GetUserNamespaces() bool {
+	if x != nil {
+		return x.UserNamespaces
+	}
+	return false
+}
+
 // Namespaces are the paths of a pod's pinned namespaces. An empty path means the host's.
 type Namespaces struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -497,7 +626,7 @@ type Namespaces struct {
 
 func (x *Namespaces) Reset() {
 	*x = Namespaces{}
-	mi := &file_proto_statev1_state_proto_msgTypes[2]
+	mi := &file_proto_statev1_state_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -509,7 +638,7 @@ func (x *Namespaces) String() string {
 func (*Namespaces) ProtoMessage() {}
 
 func (x *Namespaces) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_statev1_state_proto_msgTypes[2]
+	mi := &file_proto_statev1_state_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -522,7 +651,7 @@ func (x *Namespaces) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Namespaces.ProtoReflect.Descriptor instead.
 func (*Namespaces) Descriptor() ([]byte, []int) {
-	return file_proto_statev1_state_proto_rawDescGZIP(), []int{2}
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Namespaces) GetNet() string {
@@ -566,7 +695,7 @@ type Attachment struct {
 
 func (x *Attachment) Reset() {
 	*x = Attachment{}
-	mi := &file_proto_statev1_state_proto_msgTypes[3]
+	mi := &file_proto_statev1_state_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -578,7 +707,7 @@ func (x *Attachment) String() string {
 func (*Attachment) ProtoMessage() {}
 
 func (x *Attachment) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_statev1_state_proto_msgTypes[3]
+	mi := &file_proto_statev1_state_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -591,7 +720,7 @@ func (x *Attachment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attachment.ProtoReflect.Descriptor instead.
 func (*Attachment) Descriptor() ([]byte, []int) {
-	return file_proto_statev1_state_proto_rawDescGZIP(), []int{3}
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Attachment) GetConfig() []byte {
@@ -677,7 +806,7 @@ type Container struct {
 
 func (x *Container) Reset() {
 	*x = Container{}
-	mi := &file_proto_statev1_state_proto_msgTypes[4]
+	mi := &file_proto_statev1_state_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -689,7 +818,7 @@ func (x *Container) String() string {
 func (*Container) ProtoMessage() {}
 
 func (x *Container) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_statev1_state_proto_msgTypes[4]
+	mi := &file_proto_statev1_state_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -702,7 +831,7 @@ func (x *Container) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Container.ProtoReflect.Descriptor instead.
 func (*Container) Descriptor() ([]byte, []int) {
-	return file_proto_statev1_state_proto_rawDescGZIP(), []int{4}
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Container) GetKey() string {
@@ -967,7 +1096,7 @@ type Attachment_Argument struct {
 
 func (x *Attachment_Argument) Reset() {
 	*x = Attachment_Argument{}
-	mi := &file_proto_statev1_state_proto_msgTypes[5]
+	mi := &file_proto_statev1_state_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -979,7 +1108,7 @@ func (x *Attachment_Argument) String() string {
 func (*Attachment_Argument) ProtoMessage() {}
 
 func (x *Attachment_Argument) ProtoReflect() protoreflect.Message {
-	mi := &file_proto_statev1_state_proto_msgTypes[5]
+	mi := &file_proto_statev1_state_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -992,7 +1121,7 @@ func (x *Attachment_Argument) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attachment_Argument.ProtoReflect.Descriptor instead.
 func (*Attachment_Argument) Descriptor() ([]byte, []int) {
-	return file_proto_statev1_state_proto_rawDescGZIP(), []int{3, 0}
+	return file_proto_statev1_state_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *Attachment_Argument) GetName() string {
@@ -1023,7 +1152,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\tlayer_dir\x18\x06 \x01(\tR\blayerDir\x12\x1b\n" +
 	"\tpod_cidrs\x18\a \x03(\tR\bpodCidrs\x126\n" +
 	"\bhandlers\x18\b \x03(\v2\x1a.runtime.v1.RuntimeHandlerR\bhandlers\x127\n" +
-	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xfb\x06\n" +
+	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xb2\a\n" +
 	"\x03Pod\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x123\n" +
@@ -1054,7 +1183,8 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"mountLabel\x12\x18\n" +
 	"\arebuilt\x18\x15 \x01(\bR\arebuilt\x12(\n" +
 	"\x10nri_stop_pending\x18\x16 \x01(\bR\x0enriStopPending\x12%\n" +
-	"\x0epause_optional\x18\x17 \x01(\bR\rpauseOptional\"U\n" +
+	"\x0epause_optional\x18\x17 \x01(\bR\rpauseOptional\x125\n" +
+	"\aruntime\x18\x18 \x01(\v2\x1b.criserver.state.v1.RuntimeR\aruntime\"U\n" +
 	"\x05Phase\x12\f\n" +
 	"\bCREATING\x10\x00\x12\t\n" +
 	"\x05READY\x10\x01\x12\n" +
@@ -1062,7 +1192,19 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\x06BROKEN\x10\x02\x12\f\n" +
 	"\bSTOPPING\x10\x03\x12\v\n" +
 	"\aSTOPPED\x10\x04\x12\f\n" +
-	"\bREMOVING\x10\x05\"V\n" +
+	"\bREMOVING\x10\x05\"\xb9\x02\n" +
+	"\aRuntime\x12\x18\n" +
+	"\ahandler\x18\x01 \x01(\tR\ahandler\x12!\n" +
+	"\fhad_settings\x18\x02 \x01(\bR\vhadSettings\x12\x12\n" +
+	"\x04type\x18\x03 \x01(\tR\x04type\x12\x12\n" +
+	"\x04shim\x18\x04 \x01(\tR\x04shim\x12\x16\n" +
+	"\x06binary\x18\x05 \x01(\tR\x06binary\x12\x18\n" +
+	"\aoptions\x18\x06 \x01(\tR\aoptions\x12 \n" +
+	"\vsnapshotter\x18\a \x01(\tR\vsnapshotter\x12\x1c\n" +
+	"\tsandboxed\x18\b \x01(\bR\tsandboxed\x12.\n" +
+	"\x13recursive_read_only\x18\t \x01(\bR\x11recursiveReadOnly\x12'\n" +
+	"\x0fuser_namespaces\x18\n" +
+	" \x01(\bR\x0euserNamespaces\"V\n" +
 	"\n" +
 	"Namespaces\x12\x10\n" +
 	"\x03net\x18\x01 \x01(\tR\x03net\x12\x10\n" +
@@ -1149,51 +1291,53 @@ func file_proto_statev1_state_proto_rawDescGZIP() []byte {
 }
 
 var file_proto_statev1_state_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_proto_statev1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_proto_statev1_state_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_proto_statev1_state_proto_goTypes = []any{
 	(Pod_Phase)(0),                     // 0: criserver.state.v1.Pod.Phase
 	(Container_Phase)(0),               // 1: criserver.state.v1.Container.Phase
 	(*Node)(nil),                       // 2: criserver.state.v1.Node
 	(*Pod)(nil),                        // 3: criserver.state.v1.Pod
-	(*Namespaces)(nil),                 // 4: criserver.state.v1.Namespaces
-	(*Attachment)(nil),                 // 5: criserver.state.v1.Attachment
-	(*Container)(nil),                  // 6: criserver.state.v1.Container
-	(*Attachment_Argument)(nil),        // 7: criserver.state.v1.Attachment.Argument
-	nil,                                // 8: criserver.state.v1.Container.LabelsEntry
-	nil,                                // 9: criserver.state.v1.Container.AnnotationsEntry
-	(*v1.RuntimeHandler)(nil),          // 10: runtime.v1.RuntimeHandler
-	(*v1.RuntimeFeatures)(nil),         // 11: runtime.v1.RuntimeFeatures
-	(*v1.PodSandboxConfig)(nil),        // 12: runtime.v1.PodSandboxConfig
-	(*v1.ContainerMetadata)(nil),       // 13: runtime.v1.ContainerMetadata
-	(*v1.ImageSpec)(nil),               // 14: runtime.v1.ImageSpec
-	(*v1.Mount)(nil),                   // 15: runtime.v1.Mount
-	(*v1.LinuxContainerResources)(nil), // 16: runtime.v1.LinuxContainerResources
-	(*v1.LinuxContainerUser)(nil),      // 17: runtime.v1.LinuxContainerUser
-	(*v1.ContainerConfig)(nil),         // 18: runtime.v1.ContainerConfig
+	(*Runtime)(nil),                    // 4: criserver.state.v1.Runtime
+	(*Namespaces)(nil),                 // 5: criserver.state.v1.Namespaces
+	(*Attachment)(nil),                 // 6: criserver.state.v1.Attachment
+	(*Container)(nil),                  // 7: criserver.state.v1.Container
+	(*Attachment_Argument)(nil),        // 8: criserver.state.v1.Attachment.Argument
+	nil,                                // 9: criserver.state.v1.Container.LabelsEntry
+	nil,                                // 10: criserver.state.v1.Container.AnnotationsEntry
+	(*v1.RuntimeHandler)(nil),          // 11: runtime.v1.RuntimeHandler
+	(*v1.RuntimeFeatures)(nil),         // 12: runtime.v1.RuntimeFeatures
+	(*v1.PodSandboxConfig)(nil),        // 13: runtime.v1.PodSandboxConfig
+	(*v1.ContainerMetadata)(nil),       // 14: runtime.v1.ContainerMetadata
+	(*v1.ImageSpec)(nil),               // 15: runtime.v1.ImageSpec
+	(*v1.Mount)(nil),                   // 16: runtime.v1.Mount
+	(*v1.LinuxContainerResources)(nil), // 17: runtime.v1.LinuxContainerResources
+	(*v1.LinuxContainerUser)(nil),      // 18: runtime.v1.LinuxContainerUser
+	(*v1.ContainerConfig)(nil),         // 19: runtime.v1.ContainerConfig
 }
 var file_proto_statev1_state_proto_depIdxs = []int32{
-	10, // 0: criserver.state.v1.Node.handlers:type_name -> runtime.v1.RuntimeHandler
-	11, // 1: criserver.state.v1.Node.features:type_name -> runtime.v1.RuntimeFeatures
+	11, // 0: criserver.state.v1.Node.handlers:type_name -> runtime.v1.RuntimeHandler
+	12, // 1: criserver.state.v1.Node.features:type_name -> runtime.v1.RuntimeFeatures
 	0,  // 2: criserver.state.v1.Pod.phase:type_name -> criserver.state.v1.Pod.Phase
-	12, // 3: criserver.state.v1.Pod.config:type_name -> runtime.v1.PodSandboxConfig
-	4,  // 4: criserver.state.v1.Pod.namespaces:type_name -> criserver.state.v1.Namespaces
-	5,  // 5: criserver.state.v1.Pod.attachment:type_name -> criserver.state.v1.Attachment
-	7,  // 6: criserver.state.v1.Attachment.arguments:type_name -> criserver.state.v1.Attachment.Argument
-	1,  // 7: criserver.state.v1.Container.phase:type_name -> criserver.state.v1.Container.Phase
-	13, // 8: criserver.state.v1.Container.metadata:type_name -> runtime.v1.ContainerMetadata
-	8,  // 9: criserver.state.v1.Container.labels:type_name -> criserver.state.v1.Container.LabelsEntry
-	9,  // 10: criserver.state.v1.Container.annotations:type_name -> criserver.state.v1.Container.AnnotationsEntry
-	14, // 11: criserver.state.v1.Container.image:type_name -> runtime.v1.ImageSpec
-	15, // 12: criserver.state.v1.Container.mounts:type_name -> runtime.v1.Mount
-	16, // 13: criserver.state.v1.Container.resources:type_name -> runtime.v1.LinuxContainerResources
-	16, // 14: criserver.state.v1.Container.pending_resources:type_name -> runtime.v1.LinuxContainerResources
-	17, // 15: criserver.state.v1.Container.user:type_name -> runtime.v1.LinuxContainerUser
-	18, // 16: criserver.state.v1.Container.request_rest:type_name -> runtime.v1.ContainerConfig
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	13, // 3: criserver.state.v1.Pod.config:type_name -> runtime.v1.PodSandboxConfig
+	5,  // 4: criserver.state.v1.Pod.namespaces:type_name -> criserver.state.v1.Namespaces
+	6,  // 5: criserver.state.v1.Pod.attachment:type_name -> criserver.state.v1.Attachment
+	4,  // 6: criserver.state.v1.Pod.runtime:type_name -> criserver.state.v1.Runtime
+	8,  // 7: criserver.state.v1.Attachment.arguments:type_name -> criserver.state.v1.Attachment.Argument
+	1,  // 8: criserver.state.v1.Container.phase:type_name -> criserver.state.v1.Container.Phase
+	14, // 9: criserver.state.v1.Container.metadata:type_name -> runtime.v1.ContainerMetadata
+	9,  // 10: criserver.state.v1.Container.labels:type_name -> criserver.state.v1.Container.LabelsEntry
+	10, // 11: criserver.state.v1.Container.annotations:type_name -> criserver.state.v1.Container.AnnotationsEntry
+	15, // 12: criserver.state.v1.Container.image:type_name -> runtime.v1.ImageSpec
+	16, // 13: criserver.state.v1.Container.mounts:type_name -> runtime.v1.Mount
+	17, // 14: criserver.state.v1.Container.resources:type_name -> runtime.v1.LinuxContainerResources
+	17, // 15: criserver.state.v1.Container.pending_resources:type_name -> runtime.v1.LinuxContainerResources
+	18, // 16: criserver.state.v1.Container.user:type_name -> runtime.v1.LinuxContainerUser
+	19, // 17: criserver.state.v1.Container.request_rest:type_name -> runtime.v1.ContainerConfig
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_proto_statev1_state_proto_init() }
@@ -1201,14 +1345,14 @@ func file_proto_statev1_state_proto_init() {
 	if File_proto_statev1_state_proto != nil {
 		return
 	}
-	file_proto_statev1_state_proto_msgTypes[4].OneofWrappers = []any{}
+	file_proto_statev1_state_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_proto_statev1_state_proto_rawDesc), len(file_proto_statev1_state_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

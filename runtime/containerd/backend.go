@@ -60,7 +60,7 @@ type Options struct {
 // Backend is a backend.Backend and a backend.ImageStore over one containerd.
 type Backend struct {
 	options  Options
-	handlers map[string]Handler
+	handlers atomic.Pointer[backend.Handlers]
 	node     ocispec.Node
 
 	// life ends with Close, and with it all background work.
@@ -104,13 +104,12 @@ func New(options Options) (*Backend, error) {
 	if err := identifiers.Validate(options.Namespace); err != nil {
 		return nil, fmt.Errorf("containerd namespace: %w", err)
 	}
-	handlers, err := completeHandlers(options.Handlers, options.Snapshotter)
+	handlers, err := entriesOf(options.Handlers)
 	if err != nil {
 		return nil, err
 	}
 	b := &Backend{
 		options:    options,
-		handlers:   handlers,
 		node:       ocispec.Node{Namespace: options.Namespace, Unified: cgroup.Unified(), CDISpecDirs: options.CDISpecDirs},
 		containers: map[string]*container{},
 		leases:     map[string]struct{}{},
@@ -119,6 +118,7 @@ func New(options Options) (*Backend, error) {
 	if b.api, err = containerdapi.New(containerdapi.Address{Socket: socket, Namespace: options.Namespace}, options.Observe); err != nil {
 		return nil, err
 	}
+	b.handlers.Store(&handlers)
 	b.manifests.Store(&manifestsByTarget{})
 	b.life, b.close = context.WithCancel(context.Background())
 	return b, nil

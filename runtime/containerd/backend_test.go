@@ -36,13 +36,13 @@ func TestAbsentDaemonIsUnavailable(t *testing.T) {
 }
 
 func TestSandboxedHandlers(t *testing.T) {
-	for handler, want := range map[Handler]bool{
+	for handler, want := range map[backend.HandlerRuntime]bool{
 		{Type: runcShim}: false,
 		{Type: runcShim, Binary: "/usr/bin/nvidia-container-runtime"}: false,
 		{Type: runcShim, Binary: "/usr/local/bin/runsc"}:              true,
 		{Type: "io.containerd.kata.v2"}:                               true,
 	} {
-		assert.Equal(t, want, handler.sandboxed(), handler)
+		assert.Equal(t, want, sandboxed(handler), handler)
 	}
 }
 

@@ -1,6 +1,7 @@
 package containerd
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"path/filepath"
@@ -26,7 +27,7 @@ func (b *Backend) clearLostTask(ctx context.Context, c *container, s *settings) 
 
 // clearRuntimeState makes the OCI runtime forget the container, if it has not.
 func (b *Backend) clearRuntimeState(ctx context.Context, c *container, s *settings) {
-	if _, err := os.Lstat(b.runtimeStateDir(c)); err == nil {
+	if _, err := os.Lstat(b.runtimeStateDir(c, s)); err == nil {
 		b.undoCreate(ctx, c, s)
 	}
 }
@@ -39,11 +40,11 @@ func (b *Backend) undoCreate(ctx context.Context, c *container, s *settings) {
 	}
 	s.onHost.AbortStart(ctx)
 	s.onHost.RemoveCgroup()
-	_ = os.RemoveAll(b.runtimeStateDir(c))
+	_ = os.RemoveAll(b.runtimeStateDir(c, s))
 }
 
 // runtimeStateDir is below the root that the shim gives the OCI runtime (RuncRoot in containerd's
 // cmd/containerd-shim-runc-v2/process/utils.go).
-func (b *Backend) runtimeStateDir(c *container) string {
-	return filepath.Join(defaults.DefaultStateDir, "runc", b.options.Namespace, c.id)
+func (b *Backend) runtimeStateDir(c *container, s *settings) string {
+	return filepath.Join(cmp.Or(s.runcRoot, filepath.Join(defaults.DefaultStateDir, "runc")), b.options.Namespace, c.id)
 }

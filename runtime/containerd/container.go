@@ -28,6 +28,8 @@ const (
 	labelSandboxed = "io.criserver.sandboxed"
 	labelStdin     = "io.criserver.stdin"
 	labelStdinOnce = "io.criserver.stdin-once"
+	// labelShim holds the shim's path, where the handler names one.
+	labelShim = "io.criserver.shim"
 	// labelJoin holds the ID of the container whose PID namespace is joined.
 	labelJoin = "io.criserver.join"
 	// labelKind is the CRI plugin's mark on its containers.
@@ -91,6 +93,8 @@ type settings struct {
 	process     *specs.Process
 	podID       string
 	snapshotter string
+	// shim and runcRoot are empty for containerd's defaults.
+	shim, runcRoot string
 	// onHost is where the kernel has the container. It says nothing of the processes in a sandbox.
 	onHost     host.Container
 	mountLabel string
@@ -109,6 +113,8 @@ func newSettings(record *containersapi.Container, spec *specs.Spec) *settings {
 		process:     spec.Process,
 		podID:       spec.Annotations[ocispec.AnnotationSandboxID],
 		snapshotter: record.GetSnapshotter(),
+		shim:        labels[labelShim],
+		runcRoot:    runcOptionsOf(record).GetRoot(),
 		onHost:      host.ContainerAt(record.GetID(), spec.Linux.CgroupsPath),
 		mountLabel:  spec.Linux.MountLabel,
 		joinID:      labels[labelJoin],

@@ -2,14 +2,15 @@ package containerd
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
-	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/containerd/typeurl/v2"
@@ -26,7 +27,7 @@ func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string
 	if err != nil {
 		return "", err
 	}
-	spec, err := b.node.Pause(ctx, pause, create.handler.sandboxed())
+	spec, err := b.node.Pause(ctx, pause, sandboxed(create.runtime))
 	if err != nil {
 		return "", err
 	}
@@ -78,7 +79,7 @@ type creation struct {
 	*container
 	backend *Backend
 	request *backend.Process
-	handler Handler
+	runtime backend.HandlerRuntime
 	image   *manifest
 	labels  map[string]string
 	// afterRecord makes the snapshots of image volumes, once the record exists to hold them.
@@ -90,7 +91,7 @@ func (b *Backend) newCreation(ctx context.Context, request *backend.Process, rol
 	if err != nil {
 		return nil, err
 	}
-	handler, err := b.handler(request.Pod.Handler)
+	runtime, err := b.runtimeOf(ctx, request.Pod)
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +101,7 @@ func (b *Backend) newCreation(ctx context.Context, request *backend.Process, rol
 	}
 	create := &creation{
 		container: b.track(request.Ref), backend: b,
-		request: request, handler: handler, image: image, labels: recordLabels(request.Labels),
+		request: request, runtime: runtime, image: image, labels: recordLabels(request.Labels),
 	}
 	if create.cached().task != nil {
 		// These files are of an earlier pause container that failed: it shares its directory with the pod.
@@ -108,12 +109,38 @@ func (b *Backend) newCreation(ctx context.Context, request *backend.Process, rol
 	}
 	create.labels[backend.LabelOwner] = b.options.Owner
 	create.labels[backend.LabelRole] = role
-	create.flag(labelSandboxed, handler.sandboxed())
+	create.flag(labelSandboxed, sandboxed(runtime))
+	if runtime.Shim != "" {
+		create.labels[labelShim] = runtime.Shim
+	}
 	// containerd's CRI plugin would adopt a container with this label, so it is set only while that is off.
 	if b.options.LabelKind && !current.criPlugin {
 		create.labels[labelKind] = map[string]string{backend.RolePause: "sandbox", backend.RoleContainer: "container"}[role]
 	}
 	return create, nil
+}
+
+// runtimeOf returns what runs a pod's containers. Where the core could only assume that, one of the pod's
+// other containers knows: the releases that did not record it had no setting beyond these three.
+func (b *Backend) runtimeOf(ctx context.Context, pod *backend.Pod) (backend.HandlerRuntime, error) {
+	runtime := b.withDefaults(pod.Handler.Runtime)
+	if !pod.RuntimeAssumed {
+		return runtime, nil
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	filter := fmt.Sprintf("%s,labels.%q==%q", b.ownerFilter(), backend.LabelPodKey, pod.Key)
+	var first *containersapi.ListContainerMessage
+	stream, err := b.api.Records.ListStream(ctx, &containersapi.ListContainersRequest{Filters: []string{filter}})
+	if err == nil {
+		first, err = stream.Recv()
+	}
+	if errors.Is(err, io.EOF) {
+		return backend.HandlerRuntime{Type: runtime.Type, Binary: runtime.Binary, Snapshotter: runtime.Snapshotter}, nil
+	}
+	other := first.GetContainer()
+	return backend.HandlerRuntime{Type: other.GetRuntime().GetName(), Binary: runcOptionsOf(other).GetBinaryName(), Snapshotter: other.GetSnapshotter()},
+		containerdapi.Failure("list the pod's containers", err)
 }
 
 // recordLabels leaves out the labels that containerd would act on, and those too long for it. The
@@ -123,7 +150,7 @@ func recordLabels(requested map[string]string) map[string]string {
 	maps.Copy(kept, requested)
 	maps.DeleteFunc(kept, func(name, value string) bool {
 		return strings.HasPrefix(name, "containerd.io/") || strings.HasPrefix(name, "io.cri-containerd") ||
-			slices.Contains([]string{"", labelSandboxed, labelStdin, labelStdinOnce, labelJoin}, name) || labels.Validate(name, value) != nil
+			slices.Contains([]string{"", labelSandboxed, labelShim, labelStdin, labelStdinOnce, labelJoin}, name) || labels.Validate(name, value) != nil
 	})
 	return kept
 }
@@ -141,31 +168,28 @@ func (m *creation) commit(ctx context.Context, spec *specs.Spec) error {
 		ID:          m.id,
 		Labels:      m.labels,
 		Image:       ocispec.ImageName(m.request.Image),
-		Runtime:     &containersapi.Container_Runtime{Name: m.handler.Type},
-		Snapshotter: m.handler.Snapshotter,
+		Runtime:     &containersapi.Container_Runtime{Name: m.runtime.Type},
+		Snapshotter: m.runtime.Snapshotter,
 		SnapshotKey: m.id,
 	}
 	var err error
 	if record.Spec, err = typeurl.MarshalAnyToProto(spec); err != nil {
 		return fmt.Errorf("encode the OCI spec: %w", err)
 	}
-	uids, gids := ocispec.PodMappings(m.request.Pod)
-	if m.handler.Type == runcShim {
-		record.Runtime.Options, err = typeurl.MarshalAnyToProto(&runcoptions.Options{
-			BinaryName:    m.handler.Binary,
-			SystemdCgroup: m.request.Pod.CgroupDriver == backend.Systemd,
-			IoUid:         hostRoot(uids),
-			IoGid:         hostRoot(gids),
-		})
-		if err != nil {
+	options, err := shimOptions(m.runtime, m.request.Pod)
+	if err != nil {
+		return err
+	}
+	if options != nil {
+		if record.Runtime.Options, err = typeurl.MarshalAnyToProto(options); err != nil {
 			return fmt.Errorf("encode the runtime's options: %w", err)
 		}
 	}
 	if _, err := m.backend.api.Records.Create(ctx, &containersapi.CreateContainerRequest{Container: record}); err != nil {
 		return containerdapi.Failure("create the container in containerd", err)
 	}
-	layer := snapshotRequest{snapshotter: m.handler.Snapshotter, key: m.id, image: m.image, writable: true}
-	if len(uids) > 0 {
+	layer := snapshotRequest{snapshotter: m.runtime.Snapshotter, key: m.id, image: m.image, writable: true}
+	if uids, gids := ocispec.PodMappings(m.request.Pod); len(uids) > 0 {
 		layer.options = append(layer.options, client.WithUserNSRemapperLabels(uids, gids))
 	}
 	rootfs, err := m.backend.makeSnapshot(ctx, layer)

@@ -64,7 +64,7 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 	// The snapshot is mapped, so the bind mount must not be.
 	bound.UidMappings, bound.GidMappings = nil, nil
 	if subPath := volume.GetImageSubPath(); subPath != "" {
-		err := m.backend.readImage(ctx, m.handler.Snapshotter, image, func(root string) error {
+		err := m.backend.readImage(ctx, m.runtime.Snapshotter, image, func(root string) error {
 			resolved, err := securejoin.SecureJoin(root, subPath)
 			if err == nil {
 				_, err = os.Lstat(resolved)
@@ -80,7 +80,7 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 		}
 	}
 
-	view := snapshotRequest{snapshotter: m.handler.Snapshotter, key: m.id + "-image-" + name, image: image}
+	view := snapshotRequest{snapshotter: m.runtime.Snapshotter, key: m.id + "-image-" + name, image: image}
 	if uids := ocispec.Mappings(volume.GetUidMappings()); len(uids) > 0 {
 		// Only an overlay is mapped, and a view of one layer is not one.
 		view.writable = true
@@ -123,7 +123,7 @@ func (m *creation) declaredVolumes(ctx context.Context, declared []backend.Volum
 	if len(volumes) == 0 {
 		return nil, nil
 	}
-	return volumes, m.backend.readImage(ctx, m.handler.Snapshotter, m.image, func(root string) error {
+	return volumes, m.backend.readImage(ctx, m.runtime.Snapshotter, m.image, func(root string) error {
 		for _, volume := range volumes {
 			if err := fillVolume(volume.GetHostPath(), root, spellings[volume.GetContainerPath()]); err != nil {
 				return fmt.Errorf("copy the image's volume %s: %w", volume.GetContainerPath(), err)

@@ -36,38 +36,61 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	current := &connection{criPlugin: err == nil, handlers: map[string]backend.Handler{}}
 
 	facts := &backend.Facts{Version: version.Version, APIVersion: "v1", KeepsContainers: true, MountOptions: true, PluginOn: current.criPlugin}
-	for _, name := range slices.Sorted(maps.Keys(b.handlers)) {
-		handler := b.handlers[name]
-		snapshotter, err := plugins.find(containerdapi.SnapshotterPlugin, handler.Snapshotter)
-		if err != nil && name == "" {
-			return nil, errclass.Unavailable.Errorf("%w (choose another snapshotter)", err)
-		}
-		if err != nil {
-			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q is off: %v.", name, err))
-			continue
-		}
-		probed, lacks, err := handler.probe(b.api.Scope(ctx), b.api, snapshotter.GetCapabilities())
-		if errors.Is(err, errNoAnswer) {
-			facts.Incomplete = true
-			if earlier := b.connection.Load(); earlier != nil && earlier.handlers[name].Name == name {
-				probed = earlier.handlers[name]
-			}
-			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q is slow to say which features it has.", name))
-		} else if err != nil {
-			return nil, err
-		}
-		probed.RuntimeType, probed.Snapshotter = handler.Type, handler.Snapshotter
-		current.handlers[name] = probed
-		facts.Handlers = append(facts.Handlers, probed)
-		if name == "" {
-			facts.ImageDir = plugins.snapshotDir(snapshotter)
-			facts.LayerDir = facts.ImageDir
-			facts.UserNamespacesHostNetwork = probed.UserNamespaces && probed.RecursiveReadOnly
-			facts.Lacks = append(facts.Lacks, lacks...)
-		}
+	if err := b.describeHandlers(ctx, plugins, facts); err != nil {
+		return nil, err
+	}
+	for _, handler := range facts.Handlers {
+		current.handlers[handler.Name] = handler
 	}
 	b.connection.Store(current)
 	return facts, nil
+}
+
+// describeHandlers probes the configured handlers and runc, and lists the default first, under the empty name.
+func (b *Backend) describeHandlers(ctx context.Context, plugins pluginList, facts *backend.Facts) error {
+	configured := b.handlers.Load()
+	entries := map[string]backend.HandlerEntry{backend.RuncHandler: {}}
+	maps.Copy(entries, configured.Entries)
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		runtime, isDefault := b.withDefaults(entries[name].Runtime), name == configured.DefaultName(backend.RuncHandler)
+		if name == "" && !isDefault {
+			continue
+		}
+		snapshotter, err := plugins.find(containerdapi.SnapshotterPlugin, runtime.Snapshotter)
+		if err != nil && isDefault {
+			return errclass.Unavailable.Errorf("%w (choose another snapshotter)", err)
+		}
+		if err != nil {
+			facts.HandlerFaults = append(facts.HandlerFaults, backend.HandlerFault{
+				Handler: name, Problem: fmt.Sprintf("Runtime handler %q is off: %v.", name, err),
+				Fix: "Set that snapshotter up in containerd, or choose another.",
+			})
+			continue
+		}
+		handler := backend.Handler{Name: name, Resolved: name, Runtime: runtime, Settings: entries[name].Settings, Sandboxed: sandboxed(runtime)}
+		err = probe(b.api.Scope(ctx), b.api, &handler, isDefault, snapshotter.GetCapabilities())
+		if errors.Is(err, errNoAnswer) {
+			facts.Incomplete = true
+			if earlier := b.connection.Load(); earlier != nil && earlier.handlers[name].Runtime == runtime {
+				handler.RecursiveReadOnly, handler.UserNamespaces = earlier.handlers[name].RecursiveReadOnly, earlier.handlers[name].UserNamespaces
+			}
+			facts.Lacks = append(facts.Lacks, fmt.Sprintf("Runtime handler %q is slow to say which features it has.", name))
+		} else if err != nil {
+			return err
+		}
+		if name != "" {
+			facts.Handlers = append(facts.Handlers, handler)
+		}
+		if isDefault {
+			handler.Name = ""
+			facts.Handlers = slices.Insert(facts.Handlers, 0, handler)
+			facts.ImageDir = plugins.snapshotDir(snapshotter)
+			facts.LayerDir = facts.ImageDir
+			facts.UserNamespacesHostNetwork = handler.UserNamespaces && handler.RecursiveReadOnly
+			facts.Lacks = append(facts.Lacks, lacksOf(handler)...)
+		}
+	}
+	return nil
 }
 
 // Ping implements backend.Daemon.

@@ -10,19 +10,17 @@ import (
 	"strings"
 	"time"
 
-	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	"github.com/containerd/containerd/v2/pkg/kernelversion"
 	"github.com/opencontainers/runtime-spec/specs-go/features"
 	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
 const runcShim = "io.containerd.runc.v2"
 
-// Handler is a runtime handler, as a RuntimeClass names it.
+// Handler is a runtime handler, as a RuntimeClass names it. SetHandlers takes all else that one can have.
 type Handler struct {
 	Name string
 	// Type is containerd's runtime type, by default io.containerd.runc.v2.
@@ -33,37 +31,44 @@ type Handler struct {
 	Snapshotter string
 }
 
-func completeHandlers(configured []Handler, snapshotter string) (map[string]Handler, error) {
-	handlers := map[string]Handler{}
+func entriesOf(configured []Handler) (backend.Handlers, error) {
+	handlers := backend.Handlers{Entries: map[string]backend.HandlerEntry{}}
 	for _, handler := range configured {
-		if _, repeated := handlers[handler.Name]; repeated {
-			return nil, fmt.Errorf("runtime handler %q is configured twice", handler.Name)
+		if _, repeated := handlers.Entries[handler.Name]; repeated {
+			return handlers, fmt.Errorf("runtime handler %q is configured twice", handler.Name)
 		}
-		handler.Type = cmp.Or(handler.Type, runcShim)
-		handler.Snapshotter = cmp.Or(handler.Snapshotter, snapshotter)
-		if handler.Binary != "" && handler.Type != runcShim {
-			return nil, fmt.Errorf("runtime handler %q names a binary, which only the type %s can run", handler.Name, runcShim)
+		if handler.Binary != "" && cmp.Or(handler.Type, runcShim) != runcShim {
+			return handlers, fmt.Errorf("runtime handler %q names a binary, which only the type %s can run", handler.Name, runcShim)
 		}
-		handlers[handler.Name] = handler
-	}
-	if _, replaced := handlers[""]; !replaced {
-		handlers[""] = Handler{Type: runcShim, Snapshotter: snapshotter}
+		handlers.Entries[handler.Name] = backend.HandlerEntry{Runtime: backend.HandlerRuntime{Type: handler.Type, Binary: handler.Binary, Snapshotter: handler.Snapshotter}}
 	}
 	return handlers, nil
 }
 
-func (b *Backend) handler(name string) (Handler, error) {
-	handler, known := b.handlers[name]
-	if !known {
-		return Handler{}, errclass.Invalid.Errorf("runtime_handler %q is not configured", name)
-	}
-	return handler, nil
+// SetHandlers implements backend.Daemon.
+func (b *Backend) SetHandlers(handlers backend.Handlers) backend.Handlers {
+	return *b.handlers.Swap(&handlers)
 }
 
-// sandboxed reports whether the handler's processes may be other than plain processes of this kernel.
-func (h Handler) sandboxed() bool {
-	binary := filepath.Base(h.Binary)
-	return h.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
+func (b *Backend) withDefaults(runtime backend.HandlerRuntime) backend.HandlerRuntime {
+	runtime.Type, runtime.Snapshotter = cmp.Or(runtime.Type, runcShim), cmp.Or(runtime.Snapshotter, b.options.Snapshotter)
+	return runtime
+}
+
+// snapshotterOf returns where a handler's images are unpacked. A handler that is gone may still have pods,
+// and an image is unpacked again for any container that needs it elsewhere.
+func (b *Backend) snapshotterOf(name string) string {
+	var handler backend.Handler
+	if current := b.connection.Load(); current != nil {
+		handler = current.handlers[name]
+	}
+	return b.withDefaults(handler.Runtime).Snapshotter
+}
+
+// sandboxed reports whether a runtime's processes may be other than plain processes of this kernel.
+func sandboxed(runtime backend.HandlerRuntime) bool {
+	binary := filepath.Base(runtime.Binary)
+	return runtime.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
 }
 
 // probePatience keeps a named handler that hangs from holding up the node. The core asks again later.
@@ -71,52 +76,53 @@ const probePatience = 5 * time.Second
 
 var errNoAnswer = errors.New("the runtime did not say what it offers")
 
-// probe finds what a handler can do, and words what it cannot.
-func (h Handler) probe(ctx context.Context, api *containerdapi.Client, snapshotterCapabilities []string) (backend.Handler, []string, error) {
-	if h.Name != "" {
+// probe finds what a handler can do. Only the default is waited for however long it takes.
+func probe(ctx context.Context, api *containerdapi.Client, handler *backend.Handler, isDefault bool, snapshotterCapabilities []string) error {
+	if !isDefault {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, probePatience, errNoAnswer)
 		defer cancel()
 	}
-	offered, err := h.features(ctx, api)
+	offered, err := askFeatures(ctx, api, handler.Runtime)
 	if err != nil {
-		return backend.Handler{Name: h.Name, Sandboxed: h.sandboxed()}, nil, err
+		return err
 	}
-	probed := backend.Handler{
-		Name:              h.Name,
-		Sandboxed:         h.sandboxed(),
-		RecursiveReadOnly: slices.Contains(offered.MountOptions, "rro") && kernelAtLeast(5, 12),
-		UserNamespaces:    mapsIDs(offered.Linux) && slices.Contains(snapshotterCapabilities, "remap-ids"),
-	}
-	var lacks []string
-	if !probed.RecursiveReadOnly {
-		lacks = append(lacks, "Recursive read-only mounts need Linux 5.12, and runc 1.1 or crun 1.8.6.")
-	}
-	if !probed.UserNamespaces {
-		lacks = append(lacks, "User namespaces need containerd 2.0, runc 1.2 or crun 1.9, and a snapshotter that maps IDs (overlayfs on Linux 5.19).")
-	}
-	return probed, lacks, nil
+	handler.Answered = offered.OCIVersionMax != ""
+	handler.RecursiveReadOnly = slices.Contains(offered.MountOptions, "rro") && kernelAtLeast(5, 12)
+	handler.UserNamespaces = mapsIDs(offered.Linux) && slices.Contains(snapshotterCapabilities, "remap-ids")
+	return nil
 }
 
-// features asks the OCI runtime what it offers. One that does not say offers nothing.
-func (h Handler) features(ctx context.Context, api *containerdapi.Client) (*features.Features, error) {
-	var options any
-	if h.Type == runcShim {
-		options = &runcoptions.Options{BinaryName: h.Binary}
+// lacksOf words what a handler cannot do.
+func lacksOf(handler backend.Handler) (lacks []string) {
+	if !handler.RecursiveReadOnly {
+		lacks = append(lacks, "Recursive read-only mounts need Linux 5.12, and runc 1.1 or crun 1.8.6.")
 	}
-	info, err := api.RuntimeInfo(ctx, h.Type, options)
+	if !handler.UserNamespaces {
+		lacks = append(lacks, "User namespaces need containerd 2.0, runc 1.2 or crun 1.9, and a snapshotter that maps IDs (overlayfs on Linux 5.19).")
+	}
+	return lacks
+}
+
+// askFeatures asks the OCI runtime what it offers. One that does not say offers nothing.
+func askFeatures(ctx context.Context, api *containerdapi.Client, runtime backend.HandlerRuntime) (*features.Features, error) {
+	options, err := shimOptions(runtime, nil)
+	if err != nil {
+		return nil, err
+	}
+	info, err := api.RuntimeInfo(ctx, cmp.Or(runtime.Shim, runtime.Type), options)
 	if err == nil {
 		if offered, ok := info.Features.(*features.Features); ok {
 			return offered, nil
 		}
 	}
 	if containerdapi.Code(err) == codes.Unavailable {
-		return nil, containerdapi.Failure("probe the runtime "+h.Type, err)
+		return nil, containerdapi.Failure("probe the runtime "+runtime.Type, err)
 	}
-	if h.Type != runcShim {
+	if runtime.Type != runcShim {
 		return &features.Features{}, context.Cause(ctx)
 	}
-	offered := runFeaturesCommand(ctx, cmp.Or(h.Binary, "runc"))
+	offered := runFeaturesCommand(ctx, cmp.Or(runtime.Binary, "runc"))
 	return offered, context.Cause(ctx)
 }
 

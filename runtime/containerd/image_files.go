@@ -39,13 +39,14 @@ func (b *Backend) readImageByID(ctx context.Context, id string, read func(root s
 
 // unpackedIn names a snapshotter that already holds an image, or else the default one.
 func (b *Backend) unpackedIn(ctx context.Context, image *manifest) string {
-	usual := b.handlers[""].Snapshotter
-	for _, handler := range b.handlers {
-		if handler.Snapshotter == usual {
+	usual := b.snapshotterOf("")
+	for _, entry := range b.handlers.Load().Entries {
+		snapshotter := b.withDefaults(entry.Runtime).Snapshotter
+		if snapshotter == usual {
 			continue
 		}
-		if _, err := b.api.SnapshotService(handler.Snapshotter).Stat(ctx, image.chainID); err == nil {
-			return handler.Snapshotter
+		if _, err := b.api.SnapshotService(snapshotter).Stat(ctx, image.chainID); err == nil {
+			return snapshotter
 		}
 	}
 	return usual

@@ -24,10 +24,6 @@ const parallelDownloads = 3
 
 // Pull implements backend.ImageStore. The download runs in this process, as containerd 1.6 cannot pull.
 func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
-	handler, err := b.handler(pull.Handler)
-	if err != nil {
-		return nil, err
-	}
 	name := parseName(pull.Reference)
 	if name == nil {
 		return nil, errclass.Invalid.Errorf("%q is not an image reference", pull.Reference)
@@ -53,7 +49,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 			client.WithResolver(watchResolver(resolver, pull.Progress)),
 			client.WithPullLabels(earlier.Labels),
 			client.WithMaxConcurrentDownloads(parallelDownloads),
-			client.WithPullUnpack, client.WithPullSnapshotter(handler.Snapshotter))...)
+			client.WithPullUnpack, client.WithPullSnapshotter(b.snapshotterOf(pull.Handler)))...)
 		if err != nil {
 			return err
 		}
@@ -104,8 +100,8 @@ func (b *Backend) layerOptions(discard bool) []client.RemoteOpt {
 }
 
 func (b *Backend) severalSnapshotters() bool {
-	for _, handler := range b.handlers {
-		if handler.Snapshotter != b.handlers[""].Snapshotter {
+	for _, entry := range b.handlers.Load().Entries {
+		if b.withDefaults(entry.Runtime).Snapshotter != b.snapshotterOf("") {
 			return true
 		}
 	}

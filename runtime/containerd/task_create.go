@@ -26,7 +26,7 @@ var createPace = poll.Pace{First: 10 * time.Millisecond, Longest: time.Second}
 // createTask tries again while it meets what an interrupted create has left. AbortStart ends the waits
 // between tries, but never a request that is under way.
 func (b *Backend) createTask(ctx context.Context, c *container, s *settings, rootfs []mount.Mount) (int, error) {
-	request := &tasksapi.CreateTaskRequest{ContainerID: c.id, Terminal: s.process.Terminal}
+	request := &tasksapi.CreateTaskRequest{ContainerID: c.id, RuntimePath: s.shim, Terminal: s.process.Terminal}
 	if s.stdin {
 		request.Stdin = c.path(stdinFIFO)
 	}

@@ -44,9 +44,10 @@ type Options struct {
 
 // Backend is a Docker Engine.
 type Backend struct {
-	options Options
-	socket  string
-	current atomic.Pointer[daemon]
+	options  Options
+	socket   string
+	current  atomic.Pointer[daemon]
+	handlers atomic.Pointer[backend.Handlers]
 	// containerd is the client of Docker's containerd, which outlives each connection to dockerd.
 	containerd atomic.Pointer[followedContainerd]
 
@@ -73,7 +74,9 @@ func New(options Options) (*Backend, error) {
 		return nil, errclass.Invalid.Errorf("the log spool size %d is negative", options.SpoolBytes)
 	}
 	options.SpoolBytes = cmp.Or(options.SpoolBytes, defaultSpoolBytes)
-	return &Backend{options: options, socket: socket}, nil
+	b := &Backend{options: options, socket: socket}
+	b.handlers.Store(&backend.Handlers{})
+	return b, nil
 }
 
 // Traits says what is known without a connection.

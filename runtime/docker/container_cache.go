@@ -12,6 +12,7 @@ type cachedContainer struct {
 	// ownStart is set from our start request until Docker's event for it.
 	ownStart atomic.Bool
 	imageID  atomic.Pointer[string]
+	runtime  atomic.Pointer[string]
 	layerDir atomic.Pointer[string]
 	// onCreated is told the PID when containerd has created the process, which is before Docker starts it.
 	onCreated atomic.Pointer[func(pid int)]

@@ -40,6 +40,9 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 	if err != nil {
 		return "", err
 	}
+	if c, err = b.inPauseRuntime(ctx, d, c); err != nil {
+		return "", err
+	}
 	request, err := b.containerRequest(d, c)
 	if err != nil {
 		return "", err
@@ -49,7 +52,7 @@ func (b *Backend) Create(ctx context.Context, c *backend.Container) (string, err
 		return "", err
 	}
 	stage := &stage{dir: stageDir(c.Ref)}
-	if request.HostConfig.Privileged && d.privilegedFlagFails() {
+	if request.HostConfig.Privileged && (c.Pod.Handler.Settings.NoHostDevices || d.privilegedFlagFails()) {
 		if mounts, err = expandPrivileged(request.HostConfig, c, mounts, stage); err != nil {
 			return "", err
 		}
@@ -100,7 +103,7 @@ func (d *daemon) create(ctx context.Context, request *container.CreateRequest, n
 			logrus.WithField("container", created.ID).Warn("Docker warns: ", warning)
 		}
 	}
-	return created.ID, err
+	return created.ID, explainUnknownRuntime(request.HostConfig.Runtime, err)
 }
 
 const maxNamePart = 253

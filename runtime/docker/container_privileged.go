@@ -31,8 +31,14 @@ func (d *daemon) privilegedFlagFails() bool {
 	}
 }
 
-// expandPrivileged replaces the privileged flag by all that it stands for. It returns mounts with those that this adds.
+// expandPrivileged replaces the privileged flag by all that it stands for, less the devices that the handler withholds.
+// It returns mounts with those that this adds.
 func expandPrivileged(host *container.HostConfig, c *backend.Container, mounts []*runtimeapi.Mount, stage *stage) ([]*runtimeapi.Mount, error) {
+	settings := c.Pod.Handler.Settings
+	if settings.NoHostDevices && c.Pod.Handler.Sandboxed {
+		// Without the flag, /sys is writable only as a bind mount of the node's, which must not enter a sandbox.
+		return nil, unsupported("privileged, with the runtime handler's privileged-without-host-devices", "Docker gives a privileged container in a sandbox the node's devices")
+	}
 	host.Privileged = false
 	host.MaskedPaths, host.ReadonlyPaths = []string{}, []string{}
 	if c.Security.Seccomp.Type == runtimeapi.SecurityProfile_RuntimeDefault {
@@ -41,13 +47,17 @@ func expandPrivileged(host *container.HostConfig, c *backend.Container, mounts [
 	if c.Security.AppArmor.Type == runtimeapi.SecurityProfile_RuntimeDefault {
 		host.SecurityOpt = append(host.SecurityOpt, "apparmor=unconfined")
 	}
-	host.DeviceCgroupRules = []string{allDevices}
-	devices, err := oci.HostDevices()
-	if err != nil {
-		return nil, fmt.Errorf("privileged: list the node's devices: %w", err)
+	if !settings.NoHostDevices || settings.AllDevicesAllowed {
+		host.DeviceCgroupRules = append(host.DeviceCgroupRules, allDevices)
 	}
-	for _, device := range devices {
-		host.Devices = append(host.Devices, container.DeviceMapping{PathOnHost: device.Path, PathInContainer: device.Path, CgroupPermissions: "rwm"})
+	if !settings.NoHostDevices {
+		devices, err := oci.HostDevices()
+		if err != nil {
+			return nil, fmt.Errorf("privileged: list the node's devices: %w", err)
+		}
+		for _, device := range devices {
+			host.Devices = append(host.Devices, container.DeviceMapping{PathOnHost: device.Path, PathInContainer: device.Path, CgroupPermissions: "rwm"})
+		}
 	}
 
 	sysfs, err := stage.addSysfs(c.Pod.Namespaces.Net)

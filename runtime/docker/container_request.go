@@ -14,7 +14,6 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
-	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
@@ -41,9 +40,8 @@ const (
 // processRequest translates what pause and workload containers have in common. It sets every field
 // that the image or the daemon's defaults would otherwise fill.
 func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*container.CreateRequest, error) {
-	// The core checked this when the pod was made, but daemon.json may have changed since.
-	if _, known := d.facts.Handler(p.Pod.Handler); !known {
-		return nil, errclass.Invalid.Errorf("runtime_handler: Docker has no runtime %q; add it to runtimes in daemon.json", p.Pod.Handler)
+	if len(p.Annotations) > 0 && !d.has(apiAnnotations) {
+		return nil, d.tooOld("annotations that the runtime handler passes on", "Docker 24")
 	}
 	// Docker adds the image's variables by itself (merge in moby's daemon/commit.go). runc refuses one
 	// without a name, and its error would quote the value, which may be a secret.
@@ -69,7 +67,7 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 		HostConfig: &container.HostConfig{
 			Resources:     resources,
 			OomScoreAdj:   int(p.Resources.GetOomScoreAdj()),
-			Runtime:       p.Pod.Handler,
+			Runtime:       p.Pod.Handler.Runtime.Type,
 			Init:          new(false),
 			RestartPolicy: container.RestartPolicy{Name: container.RestartPolicyDisabled},
 			UsernsMode:    "host",
@@ -83,20 +81,25 @@ func (b *Backend) processRequest(d *daemon, p *backend.Process, kind string) (*c
 		request.HostConfig.UTSMode = "host"
 	}
 	if d.has(apiAnnotations) {
-		request.HostConfig.Annotations = d.annotations(p.Pod, kind)
+		request.HostConfig.Annotations = annotations(p, kind)
 	}
 	return request, nil
 }
 
-// annotations passes on none of the pod's own: runc and the shim take orders from annotations.
-func (d *daemon) annotations(pod *backend.Pod, kind string) map[string]string {
+// annotations adds ours to those that the handler passes on.
+func annotations(p *backend.Process, kind string) map[string]string {
+	all := map[string]string{}
+	maps.Copy(all, p.Annotations)
 	switch {
-	case d.runsOnHost(pod.Handler):
-		return map[string]string{annotationShimGroup: pod.Key}
+	case !p.Pod.Handler.Sandboxed:
+		all[annotationShimGroup] = p.Pod.Key
 	case kind == typePause:
-		return map[string]string{annotationType: "sandbox"}
+		all[annotationType] = "sandbox"
+		delete(all, annotationSandboxID) // It would name another pod's shim.
+	default:
+		all[annotationType], all[annotationSandboxID] = "container", p.Pod.PauseID
 	}
-	return map[string]string{annotationType: "container", annotationSandboxID: pod.PauseID}
+	return all
 }
 
 func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.CreateRequest, error) {
@@ -119,7 +122,7 @@ func (b *Backend) pauseRequest(d *daemon, pause *backend.Pause) (*container.Crea
 	}
 
 	sysctls := pause.Pod.Config.GetLinux().GetSysctls()
-	if !d.runsOnHost(pause.Pod.Handler) {
+	if pause.Pod.Handler.Sandboxed {
 		host.Sysctls = pause.Sysctls
 	}
 	namespaces := namespaceOptions(pause.Pod)
@@ -169,6 +172,12 @@ func (b *Backend) containerRequest(d *daemon, c *backend.Container) (*container.
 		// An empty list is how kubelet asks for an unmasked /proc. For a nil one, Docker would use its own.
 		host.MaskedPaths = append([]string{}, security.GetMaskedPaths()...)
 		host.ReadonlyPaths = append([]string{}, security.GetReadonlyPaths()...)
+		if c.Pod.Handler.Settings.CgroupWritable {
+			if !d.has(apiWritableCgroups) {
+				return nil, d.tooOld("the runtime handler's cgroup-writable", "Docker 28")
+			}
+			host.SecurityOpt = append(host.SecurityOpt, "writable-cgroups=true")
+		}
 	}
 	host.LogConfig = container.LogConfig{Type: "json-file", Config: map[string]string{
 		"max-size": strconv.FormatInt(max(b.options.SpoolBytes/spoolFiles, 1), 10),

@@ -94,6 +94,7 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 		return backend.State{}, err
 	}
 	cached.imageID.Store(&inspected.Image)
+	cached.runtime.Store(new(inspected.HostConfig.Runtime))
 	cached.hostPID.Store(0)
 	state.Sandboxed = !d.runsOnHost(inspected.HostConfig.Runtime)
 	if state.Phase == backend.Running && !state.Sandboxed {

@@ -23,7 +23,7 @@ func testContainer(t *testing.T) *backend.Container {
 	return &backend.Container{
 		Process: backend.Process{
 			Ref:       backend.Ref{Key: strings.Repeat("c", 64), Dir: t.TempDir()},
-			Pod:       &backend.Pod{Key: strings.Repeat("d", 64), PauseID: "pause", Config: &runtimeapi.PodSandboxConfig{}},
+			Pod:       &backend.Pod{Key: strings.Repeat("d", 64), PauseID: "pause", Handler: backend.Handler{Runtime: backend.HandlerRuntime{Type: "runc"}}, Config: &runtimeapi.PodSandboxConfig{}},
 			Image:     &backend.Image{ID: "sha256:1"},
 			Args:      []string{"true"},
 			User:      &runtimeapi.LinuxContainerUser{SupplementalGroups: []int64{0}},
@@ -68,7 +68,10 @@ func TestAnOldDockerAdvertisesNoFeatureThatItLacks(t *testing.T) {
 	b, _ := connectFake(t, "1.41")
 	facts, err := b.Connect(t.Context())
 	require.NoError(t, err)
-	assert.Equal(t, []backend.Handler{{Name: ""}, {Name: "runc"}}, facts.Handlers)
+	assert.Equal(t, []backend.Handler{
+		{Name: "", Resolved: "runc", Runtime: backend.HandlerRuntime{Binary: "runc"}},
+		{Name: "runc", Resolved: "runc", Runtime: backend.HandlerRuntime{Type: "runc", Binary: "runc"}},
+	}, facts.Handlers)
 }
 
 func TestNamesSuitDockerAndKeepTheirParts(t *testing.T) {

@@ -28,6 +28,7 @@ const (
 	apiRecursiveReadOnly   = "1.44"
 	apiCompleteImageEvents = "1.48"
 	apiImageMounts         = "1.48"
+	apiWritableCgroups     = "1.48"
 	// apiDocker29 is that of Docker 29.0 and 29.1.
 	apiDocker29 = "1.52"
 )
@@ -65,7 +66,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		return nil, err
 	}
 	d.containerd = b.connectContainerd(d)
-	d.facts = d.describe(d.imageDir(ctx))
+	d.facts = d.describe(d.imageDir(ctx), *b.handlers.Load())
 	d.facts.PluginOn = d.hasCRIPlugin(ctx)
 	b.current.Swap(d).close()
 	return d.facts, nil

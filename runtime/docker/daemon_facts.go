@@ -3,7 +3,6 @@ package docker
 import (
 	"encoding/json"
 	"errors"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,7 +21,7 @@ const runtimeFeaturesKey = "org.opencontainers.runtime-spec.features"
 // sandboxedRuntimes matches runtimes whose containers are not host processes. Docker cannot tell us.
 var sandboxedRuntimes = regexp.MustCompile(`kata|runsc|gvisor|firecracker|krun`)
 
-func (d *daemon) describe(imageDir string) *backend.Facts {
+func (d *daemon) describe(imageDir string, handlers backend.Handlers) *backend.Facts {
 	facts := &backend.Facts{
 		Version:         d.info.ServerVersion,
 		APIVersion:      d.version,
@@ -35,15 +34,8 @@ func (d *daemon) describe(imageDir string) *backend.Facts {
 	// No request or setting keeps an image's VOLUMEs out of a container (merge in moby's daemon/commit.go).
 	facts.ForcesImageVolumes = true
 	facts.IgnoresSELinux = d.securityOption("selinux") == ""
-	standard := d.handler(d.info.DefaultRuntime)
-	standard.Name = ""
-	facts.Handlers = []backend.Handler{standard}
-	for _, name := range slices.Sorted(maps.Keys(d.info.Runtimes)) {
-		// Docker 20.10 still lists containerd's first shim, which containerd 2 no longer has.
-		if name != "io.containerd.runtime.v1.linux" {
-			facts.Handlers = append(facts.Handlers, d.handler(name))
-		}
-	}
+	facts.Handlers, facts.HandlerFaults = d.describeHandlers(handlers)
+	standard, _ := facts.Handler("")
 
 	lacks := func(lacking bool, sentence string) {
 		if lacking {
@@ -64,7 +56,9 @@ func (d *daemon) describe(imageDir string) *backend.Facts {
 func (d *daemon) handler(name string) backend.Handler {
 	runtime := d.info.Runtimes[name]
 	return backend.Handler{
-		Name: name,
+		Name: name, Resolved: name,
+		Runtime:  backend.HandlerRuntime{Type: name, Binary: runtime.Path},
+		Answered: runtime.Status[runtimeFeaturesKey] != "",
 		// A runtime without a path is a shim of its own.
 		Sandboxed:         runtime.Path == "" || sandboxedRuntimes.MatchString(name+" "+runtime.Path),
 		RecursiveReadOnly: d.has(apiRecursiveReadOnly) && hasMountOption(runtime, "rro") && hasMountSetattr(),

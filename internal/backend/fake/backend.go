@@ -19,6 +19,8 @@ type Intercept func(ctx context.Context, call string, do func() error) error
 type Backend struct {
 	daemon    *Daemon
 	intercept Intercept
+	// handlers are guarded by the daemon's lock.
+	handlers backend.Handlers
 }
 
 var (
@@ -31,7 +33,7 @@ func (d *Daemon) NewBackend(intercept Intercept) *Backend {
 	if intercept == nil {
 		intercept = func(_ context.Context, _ string, do func() error) error { return do() }
 	}
-	return &Backend{d, intercept}
+	return &Backend{daemon: d, intercept: intercept}
 }
 
 // ask makes one request. The daemon answers it with its lock held, once it is up and not frozen.
@@ -85,7 +87,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	return ask(ctx, b, "Connect", func(d *Daemon) (*backend.Facts, error) {
 		facts := &backend.Facts{
 			Version: "1.0.0", APIVersion: "1", ImageDir: "/", LayerDir: "/", KeepsContainers: true, PluginOn: d.pluginOn,
-			Handlers: []backend.Handler{{}, {Name: SandboxedHandler, Sandboxed: true}},
+			Handlers: b.describeHandlers(),
 		}
 		if d.kind == Docker {
 			facts.CgroupDriver = backend.Cgroupfs

@@ -39,7 +39,7 @@ func (d *Daemon) create(request *backend.Process) (string, error) {
 	}
 	d.containers[id] = &container{
 		Container: Container{ID: id, Labels: maps.Clone(request.Labels), Resources: request.Resources},
-		ref:       request.Ref, args: request.Args, createdAt: time.Now(), sandboxed: request.Pod.Handler == SandboxedHandler,
+		ref:       request.Ref, args: request.Args, createdAt: time.Now(), sandboxed: request.Pod.Handler.Sandboxed,
 		execs: map[string]*process{},
 	}
 	return id, nil

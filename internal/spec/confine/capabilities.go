@@ -46,8 +46,12 @@ func (n Node) Capabilities(asked *runtimeapi.Capability, privileged bool) (grant
 		}
 	}
 
+	defaults := defaultCapabilities
+	if n.base != nil {
+		defaults = known(n.base.Bounding)
+	}
 	for _, name := range n.Held {
-		inBase := slices.Contains(add, allCapabilities) || slices.Contains(defaultCapabilities, name)
+		inBase := slices.Contains(add, allCapabilities) || slices.Contains(defaults, name)
 		wanted := slices.Contains(add, name) || inBase && !slices.Contains(drop, allCapabilities)
 		if privileged || wanted && !slices.Contains(drop, name) {
 			granted = append(granted, name)

@@ -5,6 +5,7 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/apparmor"
 	"github.com/containerd/containerd/v2/pkg/cap"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/opencontainers/selinux/go-selinux"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -16,7 +17,9 @@ type Node struct {
 	// Held are the capabilities that we have, and so the most that a container can get.
 	Held     []string
 	AppArmor bool
-	SELinux  SELinux
+	// base, unless nil, replaces the default capabilities.
+	base    *specs.LinuxCapabilities
+	SELinux SELinux
 }
 
 // Probe looks at this node.
@@ -27,6 +30,14 @@ func Probe(mode SELinuxMode) (Node, error) {
 	}
 	node := Node{Held: held, AppArmor: apparmor.HostSupports(), SELinux: SELinux{Mode: mode, InKernel: selinux.GetEnabled()}}
 	return node, node.SELinux.CheckKernel()
+}
+
+// From returns the node with the default capabilities of a handler's base spec, which may be nil.
+func (n Node) From(base *specs.Spec) Node {
+	if base != nil && base.Process != nil {
+		n.base = base.Process.Capabilities
+	}
+	return n
 }
 
 // Pause resolves the confinement of a pod's pause container, which needs no capability.

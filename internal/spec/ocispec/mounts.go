@@ -11,15 +11,17 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 )
 
+const cgroupMount = "/sys/fs/cgroup"
+
 // addMounts puts the requested mounts after the default ones, and drops the defaults that they replace.
 func addMounts(spec *specs.Spec, pod *backend.Pod, mounts []*runtimeapi.Mount) {
 	spec.Mounts = append(spec.Mounts, specs.Mount{
-		Destination: "/sys/fs/cgroup", Type: "cgroup", Source: "cgroup",
+		Destination: cgroupMount, Type: "cgroup", Source: "cgroup",
 		Options: []string{"nosuid", "noexec", "nodev", "relatime", "ro"},
 	})
-	if pod.Namespaces.User != "" && pod.Namespaces.Net == "" {
+	sys := slices.IndexFunc(spec.Mounts, func(mount specs.Mount) bool { return mount.Destination == "/sys" })
+	if pod.Namespaces.User != "" && pod.Namespaces.Net == "" && sys >= 0 {
 		// Only the owner of a network namespace may mount sysfs.
-		sys := slices.IndexFunc(spec.Mounts, func(mount specs.Mount) bool { return mount.Destination == "/sys" })
 		spec.Mounts[sys] = specs.Mount{Destination: "/sys", Type: "bind", Source: "/sys", Options: []string{"rbind", "rro", "nosuid", "nodev", "noexec"}}
 	}
 	// A tmpfs on /run would hide what the image has there.

@@ -75,9 +75,17 @@ func setAppArmor(spec *specs.Spec, profile backend.Profile) error {
 	return nil
 }
 
-func grantPrivilege(ctx context.Context, spec *specs.Spec) error {
+// grantPrivilege also lifts a base spec's profiles, which hold for the other containers that ask for none.
+func grantPrivilege(ctx context.Context, spec *specs.Spec, settings backend.HandlerSettings) error {
 	spec.Linux.MaskedPaths, spec.Linux.ReadonlyPaths = nil, nil
-	grant := oci.Compose(oci.WithWriteableSysfs, oci.WithWriteableCgroupfs, oci.WithHostDevices, oci.WithAllDevicesAllowed)
+	spec.Linux.Seccomp, spec.Process.ApparmorProfile = nil, ""
+	grant := oci.Compose(oci.WithWriteableSysfs, oci.WithWriteableCgroupfs)
+	switch {
+	case !settings.NoHostDevices:
+		grant = oci.Compose(grant, oci.WithHostDevices, oci.WithAllDevicesAllowed)
+	case settings.AllDevicesAllowed:
+		grant = oci.Compose(grant, oci.WithAllDevicesAllowed)
+	}
 	if err := grant(ctx, nil, nil, spec); err != nil {
 		return fmt.Errorf("list the node's devices for a privileged container: %w", err)
 	}

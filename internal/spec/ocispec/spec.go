@@ -5,13 +5,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"path"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/containerd/containerd/v2/core/containers"
-	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -39,7 +38,7 @@ type Node struct {
 // Pause builds a pause container's spec. A sandboxed runtime has a kernel of its own, so it is
 // told the hostname and the sysctls.
 func (n Node) Pause(ctx context.Context, pause *backend.Pause, sandboxed bool) (*specs.Spec, error) {
-	spec, err := n.base(ctx, &pause.Process, pause.Mounts)
+	spec, err := n.common(ctx, &pause.Process, pause.Mounts, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -73,14 +72,18 @@ func (n Node) Pause(ctx context.Context, pause *backend.Pause, sandboxed bool) (
 
 // Container builds a workload's spec. The mounts replace the request's, and all have a host path.
 func (n Node) Container(ctx context.Context, container *backend.Container, mounts []*runtimeapi.Mount) (*specs.Spec, error) {
-	spec, err := n.base(ctx, &container.Process, mounts)
+	settings := container.Pod.Handler.Settings
+	spec, err := n.common(ctx, &container.Process, mounts, settings.BaseSpec)
 	if err != nil {
 		return nil, err
 	}
 	config := container.Config
 	security := config.GetLinux().GetSecurityContext()
-	spec.Root.Readonly = security.GetReadonlyRootfs()
+	spec.Root.Readonly = spec.Root.Readonly || security.GetReadonlyRootfs()
 	spec.Process.NoNewPrivileges = security.GetNoNewPrivs()
+	if base := settings.BaseSpec; base != nil && base.Process != nil && config.GetWorkingDir()+container.Image.Config.WorkingDir == "" {
+		spec.Process.Cwd = path.Join("/", base.Process.Cwd)
+	}
 	if config.GetTty() {
 		UseTerminal(spec.Process)
 	}
@@ -92,7 +95,7 @@ func (n Node) Container(ctx context.Context, container *backend.Container, mount
 	case runtimeapi.NamespaceMode_NODE:
 	}
 	if security.GetPrivileged() {
-		if err := grantPrivilege(ctx, spec); err != nil {
+		if err := grantPrivilege(ctx, spec, settings); err != nil {
 			return nil, err
 		}
 	} else {
@@ -101,6 +104,9 @@ func (n Node) Container(ctx context.Context, container *backend.Container, mount
 		spec.Linux.ReadonlyPaths = slices.Clone(security.GetReadonlyPaths())
 		if n.Unified {
 			addNamespace(spec, specs.CgroupNamespace, "")
+		}
+		if settings.CgroupWritable {
+			_ = oci.WithWriteableCgroupfs(ctx, nil, nil, spec) // It never fails.
 		}
 	}
 	if err := AddDevices(ctx, spec, container, config.GetDevices()...); err != nil {
@@ -121,27 +127,31 @@ func (n Node) Container(ctx context.Context, container *backend.Container, mount
 	return spec, InjectCDIDevices(spec, devices, n.CDISpecDirs)
 }
 
-// base is containerd's default spec with all that pause containers and workloads have in common.
-func (n Node) base(ctx context.Context, process *backend.Process, mounts []*runtimeapi.Mount) (*specs.Spec, error) {
+// common is a spec with all that pause containers and workloads have in common. base may be nil.
+func (n Node) common(ctx context.Context, process *backend.Process, mounts []*runtimeapi.Mount, base *specs.Spec) (*specs.Spec, error) {
 	pod := process.Pod
-	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, n.Namespace), nil, &containers.Container{ID: process.Ref.Key})
+	spec, err := n.start(ctx, process.Ref.Key, base)
 	if err != nil {
-		return nil, fmt.Errorf("make the default OCI spec: %w", err)
+		return nil, err
 	}
-	oomScore := int(process.Resources.GetOomScoreAdj())
-	spec.Process = &specs.Process{
-		Args:        slices.Clone(process.Args),
-		Env:         slices.Clone(process.Env),
-		Cwd:         path.Join("/", process.WorkingDir),
-		User:        user(process.User),
-		OOMScoreAdj: &oomScore,
-		Rlimits:     slices.Clone(process.Rlimits),
-	}
+	umask := spec.Process.User.Umask
+	spec.Process.Args = slices.Clone(process.Args)
+	spec.Process.Env = overEnv(spec.Process.Env, process.Env)
+	spec.Process.Cwd = path.Join("/", process.WorkingDir)
+	spec.Process.User = user(process.User)
+	spec.Process.User.Umask = umask
+	spec.Process.Rlimits = slices.Clone(process.Rlimits) // The core has merged in the base's.
+	spec.Process.OOMScoreAdj = new(int(process.Resources.GetOomScoreAdj()))
 	spec.Linux.CgroupsPath = n.cgroupsPath(pod, process.Ref.Key)
-	SetResources(spec.Linux.Resources, process.Resources)
+	var asked specs.LinuxResources
+	SetResources(&asked, process.Resources)
+	if err := overlay(spec.Linux.Resources, &asked); err != nil {
+		return nil, fmt.Errorf("set the resources: %w", err)
+	}
 	joinPod(spec, pod)
 	addMounts(spec, pod, mounts)
-	spec.Annotations = map[string]string{AnnotationSandboxID: cmp.Or(pod.ID, pod.Key)}
+	maps.Copy(spec.Annotations, process.Annotations)
+	spec.Annotations[AnnotationSandboxID] = cmp.Or(pod.ID, pod.Key)
 	annotate(spec, map[string]string{
 		"sandbox-name":      pod.Config.GetMetadata().GetName(),
 		"sandbox-namespace": pod.Config.GetMetadata().GetNamespace(),
@@ -186,7 +196,7 @@ func (n Node) cgroupsPath(pod *backend.Pod, id string) string {
 }
 
 func joinPod(spec *specs.Spec, pod *backend.Pod) {
-	spec.Linux.Namespaces = []specs.LinuxNamespace{{Type: specs.MountNamespace}}
+	addNamespace(spec, specs.MountNamespace, "")
 	for _, pinned := range []specs.LinuxNamespace{
 		{Type: specs.UserNamespace, Path: pod.Namespaces.User},
 		{Type: specs.NetworkNamespace, Path: pod.Namespaces.Net},
@@ -201,6 +211,7 @@ func joinPod(spec *specs.Spec, pod *backend.Pod) {
 }
 
 func addNamespace(spec *specs.Spec, kind specs.LinuxNamespaceType, pinned string) {
+	spec.Linux.Namespaces = slices.DeleteFunc(spec.Linux.Namespaces, func(other specs.LinuxNamespace) bool { return other.Type == kind })
 	spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: kind, Path: pinned})
 }
 

@@ -79,6 +79,7 @@ func Run(ctx context.Context, node Node) *Report {
 		r.pauseImage(ctx, node)
 		r.pinnedImages(ctx, node)
 		r.otherCRIPods(ctx, node)
+		r.handlers(node, facts)
 		r.features(facts)
 	}
 	return r

@@ -133,15 +133,6 @@ func changesOnLeaving(settings *config.Config) string {
 }
 
 func (r *Report) features(facts *backend.Facts) {
-	var named []string
-	for _, handler := range facts.Handlers {
-		if handler.Name != "" {
-			named = append(named, handler.Name)
-		}
-	}
-	if len(named) > 0 {
-		r.ok("features", "runtime handlers: %s", strings.Join(named, ", "))
-	}
 	for _, lack := range facts.Lacks {
 		r.add("features", Note, "", "%s", lack)
 	}
