@@ -75,10 +75,10 @@ func classifyPull(err error) error {
 	switch {
 	case errdefs.IsPermissionDenied(err), errclass.Mentions(err, "403 Forbidden", "HTTP 403", "'docker login': denied", "from registry: denied"):
 		return errclass.Denied.Wrap(err)
-	case errdefs.IsUnauthorized(err), errclass.Mentions(err, "401 Unauthorized", "unauthorized: ", "from registry: unauthorized",
+	case errdefs.IsUnauthorized(err), errclass.Mentions(err, "401 Unauthorized", "HTTP 401", ": unauthorized", "unauthorized: ",
 		"authentication required", "no basic auth credentials", "pull access denied"):
 		return errclass.Unauthenticated.Wrap(err)
-	case errdefs.IsResourceExhausted(err), errclass.Mentions(err, "429 Too Many Requests", "toomanyrequests: "):
+	case errdefs.IsResourceExhausted(err), errclass.Mentions(err, "429 Too Many Requests", "HTTP 429", "toomanyrequests: "):
 		return errclass.Exhausted.Wrap(err)
 	case errclass.Mentions(err, "NAME_UNKNOWN", "MANIFEST_UNKNOWN", "manifest unknown"):
 		return errclass.NotFound.Wrap(err)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -45,6 +46,15 @@ func imageEveryFormOfLogin(t *testing.T) {
 	n := testbed.Use(t)
 	const basic, bearer, wrong = testbed.BasicAuthHost, testbed.BearerAuthHost, "not-the-password"
 	server := netOwnServer(n, "--log-level=trace")
+	refused := func(err error) {
+		t.Helper()
+		want := codes.Unauthenticated
+		if testbed.IsDocker() && !testbed.IsLatest() && strings.Contains(fmt.Sprint(err), "http://"+basic) {
+			// Docker 20.10 goes on to plain HTTP for a registry on loopback, and reports only that failure.
+			want = codes.Unknown
+		}
+		assert.Equal(t, want, status.Code(err), err)
+	}
 	var said string
 	for _, c := range []struct {
 		host string
@@ -63,12 +73,13 @@ func imageEveryFormOfLogin(t *testing.T) {
 	} {
 		ref := imageOfSize(n, 10).On(c.host)
 		_, err := imagePull(t, server.Client, ref, c.auth)
-		want := map[bool]codes.Code{true: codes.OK, false: codes.Unauthenticated}[c.ok]
-		assert.Equal(t, want, status.Code(err), "%s with %v: %v", c.host, c.auth, err)
+		if assert.Equal(t, c.ok, err == nil, "%s with %v: %v", c.host, c.auth, err) && !c.ok {
+			refused(err)
+		}
 		said += fmt.Sprintln(err)
 		_, err = imagePull(t, server.Client, ref, nil)
 		assert.ErrorContains(t, err, ref, "no login carries over to the next caller")
-		assert.Equal(t, codes.Unauthenticated, status.Code(err), err)
+		refused(err)
 	}
 	said += server.Log()
 	require.Contains(t, said, "PullImage", "the log is verbose")
