@@ -32,6 +32,7 @@ func pace() load {
 func TestKubernetes(t *testing.T) {
 	plane := startControlPlane(t)
 
+	t.Run("Series", func(t *testing.T) { testSeries(t, plane) })
 	t.Run("Default", func(t *testing.T) {
 		plane.startKubelet(t)
 		plane.runSideBySide(t, scenarios{
