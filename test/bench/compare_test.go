@@ -23,6 +23,7 @@ const (
 	execs        = 40
 	churnPods    = 30
 	churnWorkers = 4
+	burstPods    = 30
 	// settle lets work that a call put off, such as garbage collection, finish outside the next call's time.
 	settle = 100 * time.Millisecond
 
@@ -43,6 +44,23 @@ func BenchmarkLifecycle(b *testing.B) {
 	})
 }
 
+// BenchmarkBurst starts many pods at once, as after a node's reboot, and then tears them down.
+func BenchmarkBurst(b *testing.B) {
+	compare(b, 3, func(d *driver, f figures) {
+		var workloads []*workload
+		for range burstPods {
+			workloads = append(workloads, d.prepare(idleScript, ownPID))
+		}
+		atOnce := func(work func(*workload) error) float64 {
+			return d.timed(func() error { return withWorkers(burstPods, workloads, work) }) / burstPods
+		}
+		f.add(burstStart, atOnce(d.start))
+		d.awaitPauses(workloads...)
+		time.Sleep(settle)
+		f.add(burstTeardown, atOnce(func(w *workload) error { return d.tearDown(w, graceSeconds) }))
+	})
+}
+
 func BenchmarkSustained(b *testing.B) {
 	compare(b, 3, (*driver).churn)
 }
@@ -52,6 +70,7 @@ func BenchmarkExecSync(b *testing.B) {
 	compare(b, 12, func(d *driver, f figures) {
 		w := d.prepare(idleScript, ownPID)
 		require.NoError(d.b, d.start(w))
+		d.awaitPauses(w)
 		time.Sleep(settle)
 		for range execs {
 			f.add(execSync, d.timed(func() error { return d.exec(w, "true") }))
@@ -63,12 +82,14 @@ func BenchmarkExecSync(b *testing.B) {
 func (d *driver) lifecycle(f figures, pid runtimeapi.NamespaceMode, start, teardown measure) {
 	w := d.prepare(idleScript, pid)
 	f.add(start, d.timed(func() error { return d.start(w) }))
+	d.awaitPauses(w)
 	time.Sleep(settle)
 	f.add(teardown, d.timed(func() error { return d.tearDown(w, graceSeconds) }))
 	time.Sleep(settle)
 }
 
-// churn leaves no time between calls, so work that is only put off still counts.
+// churn leaves no time between calls, so work that is only put off still counts. Its pods end
+// before they would get a late pause container.
 func (d *driver) churn(f figures) {
 	var workloads []*workload
 	for range churnPods {
@@ -89,8 +110,12 @@ func (d *driver) churn(f figures) {
 }
 
 func inParallel(workloads []*workload, work func(*workload) error) error {
+	return withWorkers(churnWorkers, workloads, work)
+}
+
+func withWorkers(workers int, workloads []*workload, work func(*workload) error) error {
 	var group errgroup.Group
-	group.SetLimit(churnWorkers)
+	group.SetLimit(workers)
 	for _, w := range workloads {
 		group.Go(func() error { return work(w) })
 	}
@@ -108,6 +133,7 @@ func (d *driver) fill() []*workload {
 	for _, w := range workloads {
 		testbed.Eventually(d.b, "the files are written", func() error { return w.logged(1) })
 	}
+	d.awaitPauses(workloads...)
 	return workloads
 }
 
@@ -168,6 +194,7 @@ func BenchmarkLogging(b *testing.B) {
 	compare(b, 3, func(d *driver, f figures) {
 		w := d.prepare(script+idleScript, ownPID)
 		require.NoError(d.b, d.start(w))
+		d.awaitPauses(w)
 		// The container's own CPU, spent making the lines, is left out.
 		stack := func() time.Duration { return stackCPU(d.b) - cgroupCPU(d.b, w.pod.Config.GetLinux().GetCgroupParent()) }
 		before := stack()

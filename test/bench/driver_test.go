@@ -24,6 +24,8 @@ type driver struct {
 	client  *testbed.Client
 	runtime runtimeapi.RuntimeServiceClient
 	imageID string
+	// latePause is set for a server that gives a pod its pause container after the pod has started.
+	latePause bool
 }
 
 type workload struct {
@@ -59,6 +61,15 @@ func (d *driver) start(w *workload) error {
 	w.pod.ID = pod.GetPodSandboxId()
 	w.containerID, err = d.startContainer(w, w.container)
 	return err
+}
+
+// awaitPauses comes before whatever is measured of running pods, which must be as they are in production.
+func (d *driver) awaitPauses(workloads ...*workload) {
+	if d.latePause {
+		for _, w := range workloads {
+			d.node.WaitPause(w.pod)
+		}
+	}
 }
 
 func (d *driver) startContainer(w *workload, config *runtimeapi.ContainerConfig) (string, error) {

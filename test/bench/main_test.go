@@ -20,17 +20,25 @@ import (
 func TestMain(m *testing.M) { testbed.Main(m) }
 
 // A contender starts its server on a freshly started daemon, with the other server off.
-type contender func(b *testing.B) (*testbed.Node, *testbed.Client)
+type contender func(b *testing.B) *driver
 
-func ours(b *testing.B) (*testbed.Node, *testbed.Client) {
+func ours(b *testing.B) *driver {
+	d := oursWith(b)
+	d.latePause = !testbed.IsDocker()
+	return d
+}
+
+func oursMinimal(b *testing.B) *driver { return oursWith(b, "--pause=minimal") }
+
+func oursWith(b *testing.B, flags ...string) *driver {
 	n := testbed.Use(b)
 	n.Server.Stop()
 	restartDaemons(n, testbed.DaemonConfig{})
-	n.Server.Start()
-	return n, n.Client
+	n.Server.Reconfigure(flags...)
+	return newDriver(b, n, n.Client)
 }
 
-func peer(b *testing.B) (*testbed.Node, *testbed.Client) {
+func peer(b *testing.B) *driver {
 	n := testbed.Use(b)
 	n.Server.Stop()
 	socket := testbed.ContainerdSocket
@@ -43,7 +51,7 @@ func peer(b *testing.B) (*testbed.Node, *testbed.Client) {
 	}
 	client := n.Connect(socket)
 	client.WaitReady()
-	return n, client
+	return newDriver(b, n, client)
 }
 
 func restartDaemons(n *testbed.Node, containerd testbed.DaemonConfig) {
@@ -71,16 +79,19 @@ func compare(b *testing.B, rounds int, measure func(*driver, figures)) {
 	if testbed.IsDocker() {
 		require.FileExists(b, os.Getenv("PEER"), "set PEER to the absolute path of a cri-dockerd binary, or BACKEND=containerd")
 	}
-	ourFigures, peerFigures := figures{}, figures{}
+	ourFigures, minimalFigures, peerFigures := figures{}, figures{}, figures{}
 	turn := func(name string, start contender, into figures) {
-		require.True(b, b.Run(name, func(b *testing.B) {
-			n, client := start(b)
-			measure(newDriver(b, n, client), into)
-		}))
+		require.True(b, b.Run(name, func(b *testing.B) { measure(start(b), into) }))
 	}
 	for range rounds {
 		turn("criserver", ours, ourFigures)
+		if !testbed.IsDocker() { // On Docker every pod has a pause container.
+			turn("minimal", oursMinimal, minimalFigures)
+		}
 		turn("peer", peer, peerFigures)
 	}
-	printComparison(ourFigures, peerFigures)
+	printComparison("criserver", ourFigures, peerFigures)
+	if len(minimalFigures) > 0 {
+		printComparison("--pause=minimal", minimalFigures, peerFigures)
+	}
 }

@@ -21,6 +21,8 @@ var (
 	podTeardown    = measure{"pod teardown, ms", 0.60, 0.85}
 	sharedStart    = measure{name: "pod start, shared PID, ms"}
 	sharedTeardown = measure{name: "pod teardown, shared PID, ms"}
+	burstStart     = measure{name: "30 pods at once: start, ms a pod"}
+	burstTeardown  = measure{name: "30 pods at once: teardown, ms a pod"}
 	execSync       = measure{"ExecSync, ms", 1, 1}
 	churnTime      = measure{name: "sustained create-to-remove, ms a pod"}
 	churnCPU       = measure{name: "sustained create-to-remove, CPU ms a pod"}
@@ -33,7 +35,7 @@ var (
 	lineCPU        = measure{name: "CPU a logged line, µs", containerd: 1}
 
 	reportOrder = []measure{
-		podStart, podTeardown, sharedStart, sharedTeardown, execSync, churnTime, churnCPU,
+		podStart, podTeardown, sharedStart, sharedTeardown, burstStart, burstTeardown, execSync, churnTime, churnCPU,
 		bothLists, listStats, idleCPU, podMemory, stackMemory, serverMemory, lineCPU,
 	}
 )
@@ -61,8 +63,8 @@ func printTable(rows []string) {
 }
 
 // printComparison never fails a run: a ratio depends on the machine.
-func printComparison(ours, peer figures) {
-	rows := []string{testbed.Backend() + ", " + testbed.Stack() + " stack\tsamples\tcriserver\tp99\tpeer\tp99\tratio\ttarget"}
+func printComparison(name string, ours, peer figures) {
+	rows := []string{testbed.Backend() + ", " + testbed.Stack() + " stack\tsamples\t" + name + "\tp99\tpeer\tp99\tratio\ttarget"}
 	for _, m := range reportOrder {
 		if len(ours[m]) == 0 {
 			continue

@@ -12,8 +12,8 @@ import (
 
 // BenchmarkScale grows a full node to 1,100 containers by adding exited ones. It has no peer.
 func BenchmarkScale(b *testing.B) {
-	n, client := ours(b)
-	d := newDriver(b, n, client)
+	d := ours(b)
+	n := d.node
 	workloads := d.fill()
 	rows := []string{testbed.Backend() + ": containers\tboth lists, ms\tListContainerStats, ms\tresident, MiB\trecovery, ms"}
 	var idleLists []float64
