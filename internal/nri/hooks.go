@@ -21,9 +21,6 @@ import (
 
 // RunPod lets plugins refuse a new pod. It sets announced as they are told.
 func (p *Plugins) RunPod(ctx context.Context, pod *statev1.Pod, announced *atomic.Bool) error {
-	if err := p.Reachable(); err != nil {
-		return err
-	}
 	return p.call("RunPodSandbox", func(nri *adaptation.Adaptation) error {
 		announced.Store(true)
 		return nri.RunPodSandbox(ctx, &api.RunPodSandboxRequest{Pod: podOf(pod)})
@@ -64,9 +61,6 @@ func (p *Plugins) RemovePod(ctx context.Context, pod *statev1.Pod) {
 // Creating lets plugins refuse a container or edit its spec, and returns their updates to others.
 // Before any plugin can join, it calls announce with the record as the plugins left it.
 func (p *Plugins) Creating(ctx context.Context, pod *statev1.Pod, record *statev1.Container, spec *specs.Spec, announce func(*statev1.Container)) (others []Update, err error) {
-	if err := p.Reachable(); err != nil {
-		return nil, err
-	}
 	err = p.call("CreateContainer", func(nri *adaptation.Adaptation) error {
 		record = proto.CloneOf(record)
 		defer announce(record)

@@ -114,7 +114,7 @@ func (p *Plugins) keepSocket() {
 	}
 }
 
-// Reachable says why plugins cannot connect. Nothing new may run then, since it would miss their adjustments.
+// Reachable says why plugins cannot connect. Pods still run then, as they do in NRI whenever a plugin is away.
 func (p *Plugins) Reachable() error {
 	if !p.Running() {
 		return nil

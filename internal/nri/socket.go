@@ -53,7 +53,7 @@ func (s *socket) claim() error {
 	if err == nil {
 		log.Info("Listening for NRI plugins")
 	} else if s.err == nil || s.err.Error() != err.Error() {
-		log.WithError(err).Error("Refusing new pods and containers, since NRI plugins cannot reach us")
+		log.WithError(err).Error("NRI plugins cannot connect, so new containers run without their adjustments")
 	}
 	s.err = err
 	return err

@@ -8,7 +8,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc/codes"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -59,8 +58,8 @@ func TestThePluginLeftOnIsNamedAndKeepsItsNRISocket(t *testing.T) {
 	require.NoError(t, err)
 
 	check = runNodeCheck(t, n, flag)
-	assert.False(t, check.podsCanRun)
-	assert.Contains(t, check.findings["nri-socket/error"], "listens on "+usualNRISocket)
+	assert.True(t, check.podsCanRun)
+	assert.Contains(t, check.findings["nri-socket/warning"], "listens on "+usualNRISocket)
 	for _, said := range []string{"has no containers", "no pod network figures", "replaces the NRI socket", "disabled_plugins"} {
 		assert.Contains(t, check.findings["cri-plugin/warning"], said)
 		assert.Contains(t, n.Server.Log(), said)
@@ -68,8 +67,11 @@ func TestThePluginLeftOnIsNamedAndKeepsItsNRISocket(t *testing.T) {
 	assert.Contains(t, n.Server.Log(), "Our NRI socket has been removed or replaced")
 
 	n.Server.Restart()
-	assertRefusal(t, runPodError(n.Client), codes.FailedPrecondition, "another server listens", usualNRISocket)
-	assertRefusal(t, createError(running.Pod), codes.FailedPrecondition, "another server listens")
+	awaitNRIReady(t, n, false)
+	assert.Contains(t, n.Server.Log(), "another server listens on nri-socket "+usualNRISocket)
+	meanwhile := n.RunPod()
+	assert.Equal(t, "up\n", meanwhile.RunToExit(testbed.Command("echo", "up")).Stdout, "a node that is upgraded in this state goes on working")
+	meanwhile.Remove()
 	assert.Equal(t, runtimeapi.ContainerState_CONTAINER_RUNNING, running.Status().GetState())
 	still, err := os.Lstat(usualNRISocket)
 	require.NoError(t, err)

@@ -48,7 +48,7 @@ func (r *Report) nriSocket(ctx context.Context, node Node) {
 		return
 	}
 	if file, err := os.Lstat(filepath.Join(node.Root, path)); err == nil && file.Mode().Type() != fs.ModeSocket {
-		r.add(check, Error, "Remove it, or choose another nri-socket.", "%s exists and is not a socket, so new pods are refused", path)
+		r.add(check, Warning, "Remove it, or choose another nri-socket.", "%s exists and is not a socket, so NRI plugins cannot connect", path)
 		return
 	}
 	pid, err := listenerOf(ctx, filepath.Join(node.Root, path))
@@ -65,7 +65,7 @@ func (r *Report) nriSocket(ctx context.Context, node Node) {
 		r.ok(check, "criserver listens on %s", path)
 		return
 	}
-	r.add(check, Error, nri.TakenFix, "process %d (%s) listens on %s, so NRI plugins cannot reach criserver, which refuses new pods until the socket is free",
+	r.add(check, Warning, nri.TakenFix, "process %d (%s) listens on %s, so NRI plugins cannot connect to criserver, and new containers run without their adjustments",
 		pid, strings.TrimSpace(listener), path)
 }
 
