@@ -11,7 +11,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unkn
 GO := env go
 GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
 
-.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-faults test-upgrade bench lint clean
+.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-cluster test-faults test-upgrade bench lint clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
@@ -51,6 +51,9 @@ test-critest: packages
 
 test-kubernetes: packages
 	$(GO_TEST) ./test/kubernetes
+
+test-cluster: packages
+	$(GO_TEST) -v ./test/cluster
 
 test-faults: packages
 	$(GO_TEST) ./test/faults
