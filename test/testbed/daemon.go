@@ -43,6 +43,8 @@ type DaemonConfig struct {
 	// Settings are further keys of dockerd's daemon.json, with their values as JSON.
 	Settings map[string]json.RawMessage
 
+	// PluginRuntimes is TOML for the table of the CRI plugin's runtimes, such as kata.runtime_type = "...".
+	PluginRuntimes string
 	// CRIPlugin turns containerd's own CRI plugin on. It serves on [ContainerdSocket].
 	CRIPlugin bool
 	// OnlyCRIServiceOff turns the plugin off as docs/install.md does, which leaves its parts and NRI loaded.
@@ -145,7 +147,7 @@ func containerdLaunch(c DaemonConfig) launch {
 	return launch{
 		command: append([]string{Containerd, "--config", file}, c.Flags...),
 		path:    os.Getenv(stackPathVariable(c.stack())),
-		files:   map[string]string{file: fmt.Sprintf(containerdConfig, disabled, PauseImage, CNIBinDir, crunPath())},
+		files:   map[string]string{file: fmt.Sprintf(containerdConfig, disabled, PauseImage, CNIBinDir, crunPath()) + c.PluginRuntimes},
 	}
 }
 
