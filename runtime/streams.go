@@ -2,7 +2,9 @@ package runtime
 
 import (
 	"context"
+	"fmt"
 	"net"
+	"strconv"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -94,5 +96,18 @@ func (s streamer) Dial(ctx context.Context, podID string, port int32) (net.Conn,
 	if err := p.ready(); err != nil {
 		return nil, err
 	}
-	return network.Dial(ctx, p.View().paths().Net, port)
+	v := p.View()
+	conn, err := network.Dial(ctx, v.paths().Net, port)
+	if err == nil || !v.GetRuntime().GetSandboxed() {
+		return conn, err
+	}
+	// Kata and gVisor have a network stack of their own, with its own loopback. It takes the packets that
+	// enter the pod's interface, so only a connection from outside the namespace reaches it.
+	for _, ip := range v.GetIps() {
+		if conn, err = new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(ip, strconv.Itoa(int(port)))); err == nil {
+			return conn, nil
+		}
+		err = fmt.Errorf("nothing in the pod answers on port %d (in a sandbox, a server must listen on the pod's address, not only on localhost): %w", port, err)
+	}
+	return nil, err
 }
