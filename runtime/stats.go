@@ -16,7 +16,7 @@ func (s *Service) ContainerStats(_ context.Context, request *runtimeapi.Containe
 	if err != nil {
 		return nil, err
 	}
-	return &runtimeapi.ContainerStatsResponse{Stats: s.options.Stats.Container(c.View().forStats())}, nil
+	return &runtimeapi.ContainerStatsResponse{Stats: s.options.Stats.Container(s.containerForStats(c))}, nil
 }
 
 // ListContainerStats reads the figures of every container.
@@ -100,8 +100,8 @@ func (s *Service) containerStats(filter *runtimeapi.ContainerStatsFilter) ([]*ru
 	}
 	var chosen []stats.Container
 	for _, c := range s.visibleContainers(filter.GetId(), filter.GetPodSandboxId()) {
-		if v := c.View(); selects(filter.GetLabelSelector(), v.GetLabels()) {
-			chosen = append(chosen, v.forStats())
+		if selects(filter.GetLabelSelector(), c.View().GetLabels()) {
+			chosen = append(chosen, s.containerForStats(c))
 		}
 	}
 	return stats.Each(chosen, s.options.Stats.Container), nil
@@ -122,15 +122,13 @@ func measureReadyPods[T *runtimeapi.PodSandboxStats | *runtimeapi.PodSandboxMetr
 	return stats.Each(chosen, measure), nil
 }
 
-func (v *containerView) forStats() stats.Container {
-	return stats.Container{PodID: v.GetPodId(), Status: v.status}
-}
-
 func (s *Service) podForStats(p *pod) stats.Pod {
 	v := p.View()
 	pod := stats.Pod{Status: v.status, Cgroup: v.cgroupPath(), NetNS: v.paths().Net}
-	for _, status := range p.containerStatuses() {
-		pod.Containers = append(pod.Containers, stats.Container{PodID: v.GetId(), Status: status})
+	for _, c := range p.containers() {
+		if c.View().Visible() {
+			pod.Containers = append(pod.Containers, s.containerForStats(c))
+		}
 	}
 	return pod
 }

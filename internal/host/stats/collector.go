@@ -1,5 +1,5 @@
-// Package stats reports what containers and pods use. Its figures come from the kernel, never from
-// a daemon, and no call waits for a disk to be measured.
+// Package stats reports what containers and pods use. Its figures come from the kernel, but for a
+// container inside a sandbox, and no call waits for a disk to be measured.
 //
 // CPU, memory and network figures are read when they are asked for. Writable layers are counted in the
 // background, within a CPU budget, and only when their container may have changed them.
@@ -14,6 +14,7 @@ import (
 	"github.com/sirupsen/logrus"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
@@ -24,6 +25,8 @@ const DefaultDiskBudget = 0.02
 type Container struct {
 	PodID  string
 	Status *runtimeapi.ContainerStatus
+	// AskSandbox is set for a running container of a sandboxed runtime. It serves where the kernel has no cgroup for it.
+	AskSandbox func() (backend.Usage, error)
 }
 
 // Pod is a pod as the core knows it.
@@ -53,12 +56,14 @@ type Collector struct {
 	tracked map[string]tracked
 }
 
-// tracked is what is known of one container. Either part may be nil.
+// tracked is what is known of one container. Any part may be nil.
 type tracked struct {
 	// pid is zero once the container has exited.
 	pid     int
 	process *process
 	layer   *layer
+	// sandboxCPU serves a running container that has no process here.
+	sandboxCPU *cpuMeter
 }
 
 // process is a running container's cgroup, and what is remembered of it between calls.
@@ -82,6 +87,9 @@ func (c *Collector) Track(id string, pid int, layerDir string) {
 	now := tracked{pid: pid, process: before.process, layer: before.layer}
 	if pid != before.pid || now.process == nil {
 		now.process = processOf(id, pid)
+	}
+	if pid > 0 && now.process == nil {
+		now.sandboxCPU = &cpuMeter{}
 	}
 	if layerDir != "" && (now.layer == nil || now.layer.dir != layerDir) {
 		now.layer = newLayer(layerDir)

@@ -28,6 +28,8 @@ func (c *Collector) Container(container Container) *runtimeapi.ContainerStats {
 		stats.Cpu = cpuUsage(t.process.group, &t.process.cpu)
 		stats.Memory, stats.Swap = memoryUsage(t.process.group)
 		stats.Io = ioUsage(t.process.group)
+	} else {
+		stats.Cpu, stats.Memory = sandboxedUsage(container, t.sandboxCPU)
 	}
 	return stats
 }
@@ -63,16 +65,8 @@ func memoryUsage(group cgroup.Group) (*runtimeapi.MemoryUsage, *runtimeapi.SwapU
 	if err != nil {
 		return nil, nil
 	}
-	usage := &runtimeapi.MemoryUsage{
-		Timestamp:       time.Now().UnixNano(),
-		WorkingSetBytes: value(memory.WorkingSet()),
-		AvailableBytes:  valueIf(memory.Limit.Left(memory.WorkingSet())),
-		UsageBytes:      value(memory.Usage),
-		RssBytes:        value(memory.RSS),
-		PageFaults:      value(memory.PageFaults),
-		MajorPageFaults: value(memory.MajorFaults),
-		Psi:             pressure(group, "memory"),
-	}
+	usage := memoryFigures(memory)
+	usage.Psi = pressure(group, "memory")
 	if !memory.HasSwap {
 		return usage, nil
 	}
@@ -80,6 +74,18 @@ func memoryUsage(group cgroup.Group) (*runtimeapi.MemoryUsage, *runtimeapi.SwapU
 		Timestamp:          usage.Timestamp,
 		SwapUsageBytes:     value(memory.Swap),
 		SwapAvailableBytes: valueIf(memory.SwapLimit.Left(memory.Swap)),
+	}
+}
+
+func memoryFigures(memory cgroup.Memory) *runtimeapi.MemoryUsage {
+	return &runtimeapi.MemoryUsage{
+		Timestamp:       time.Now().UnixNano(),
+		WorkingSetBytes: value(memory.WorkingSet()),
+		AvailableBytes:  valueIf(memory.Limit.Left(memory.WorkingSet())),
+		UsageBytes:      value(memory.Usage),
+		RssBytes:        value(memory.RSS),
+		PageFaults:      value(memory.PageFaults),
+		MajorPageFaults: value(memory.MajorFaults),
 	}
 }
 

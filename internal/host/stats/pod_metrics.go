@@ -2,6 +2,7 @@ package stats
 
 import (
 	"cmp"
+	"path"
 	"slices"
 	"strings"
 
@@ -64,6 +65,10 @@ func (c *Collector) Samples(pod Pod, emit func(Sample)) {
 		status := container.Status
 		t := c.lookup(status.GetId())
 		if t.process == nil {
+			// The container has no cgroup, so it is named as if it had.
+			if s := pod.series(status, path.Join(pod.Cgroup, status.GetId()), status.GetId(), emit); s.sandboxed(container) {
+				s.seconds(startTime, uint64(status.GetStartedAt()))
+			}
 			continue
 		}
 		s := pod.series(status, t.process.group.Path(), status.GetId(), emit)
