@@ -19,9 +19,9 @@ const (
 	notFoundCode  = 127
 )
 
-// These match what runc, crun and runsc say.
+// These match what runc, crun, runsc and Kata say.
 var (
-	programNotFound  = regexp.MustCompile(`(?is)(exec: "|executable).*(not found|no such file|not a directory)`)
+	programNotFound  = regexp.MustCompile(`(?is)(exec: "|executable|failed to load|the file).*(not found|no such file|not a directory)`)
 	containerStopped = regexp.MustCompile(`(?i)in a (stopped|paused) |container that has stopped|is not running`)
 )
 

@@ -77,6 +77,9 @@ func (s *Service) dismantle(ctx context.Context, p *pod) error {
 	v := p.View()
 	var beside errgroup.Group
 	beside.Go(func() error { return s.lockAndRemovePause(ctx, p) })
+	if v.GetRuntime().GetSandboxed() {
+		_ = beside.Wait() // As it ends, Kata takes its filters off the interface that DEL removes.
+	}
 	delErr := s.deleteFromNetwork(ctx, v)
 	pauseErr := beside.Wait()
 	if delErr != nil {

@@ -67,6 +67,8 @@ type container struct {
 	interrupted atomic.Bool
 	// wait is set while a goroutine waits for the exit.
 	wait atomic.Pointer[exitWait]
+	// input is set once the stdin of a sandboxed container is being held open.
+	input atomic.Pointer[heldInput]
 	// stopCreating ends the waits and retries of the latest start.
 	stopCreating atomic.Pointer[context.CancelFunc]
 
@@ -148,7 +150,7 @@ func (c *container) updateCache(change func(*cache)) {
 }
 
 // track returns the handle on a container. The first use after our restart resumes the copy of its
-// terminal and the wait for its exit, neither of which needs the daemon.
+// FIFOs and the wait for its exit, neither of which needs the daemon.
 func (b *Backend) track(ref backend.Ref) *container {
 	id := cmp.Or(ref.ID, ref.Key)
 	b.mu.Lock()
@@ -163,9 +165,10 @@ func (b *Backend) track(ref backend.Ref) *container {
 		started, ended := taskFile.Load(c.dir), exitFile.Load(c.dir)
 		c.updateCache(func(cached *cache) { cached.task, cached.exit = started, ended })
 		if started != nil && ended == nil {
-			if started.Terminal {
-				// The FIFO is gone if the container was released.
-				_ = c.copyTerminal(b.life)
+			// The FIFOs are gone if the container was released.
+			_ = c.copyStreams(b.life, started)
+			if started.Sandboxed {
+				c.holdInput(b.life, 0)
 			}
 			b.startExitWait(c)
 		}

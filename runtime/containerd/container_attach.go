@@ -17,8 +17,8 @@ const attachLinger = time.Second
 // closedInputAfter is how long an attach looks for a reader of stdin before it takes that for closed.
 const closedInputAfter = 5 * time.Second
 
-// Attach implements backend.Commands. The shim holds stdin open itself, so a container's input
-// outlasts an attach, and our restart.
+// Attach implements backend.Commands. runc's shim holds stdin open itself, so a container's input
+// outlasts an attach, and our restart. For other shims there is a heldInput.
 func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.Streams, tap backend.Tap) error {
 	c, s, err := b.open(ctx, ref)
 	if err != nil {
@@ -39,6 +39,9 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 		<-output
 		return errclass.WrongState.Errorf("the container's stdin is closed: %w", err)
 	}
+	if held := c.input.Load(); held != nil {
+		defer context.AfterFunc(held.open, func() { _ = stdin.Close() })()
+	}
 	fed := make(chan struct{})
 	go func() {
 		defer close(fed)
@@ -49,6 +52,7 @@ func (b *Backend) Attach(ctx context.Context, ref backend.Ref, streams backend.S
 	endInput := func() {
 		_ = stdin.Close()
 		if closes {
+			c.releaseInput()
 			go b.closeInput(ctx, c.id, "")
 		}
 	}

@@ -172,7 +172,10 @@ func (m *creation) commit(ctx context.Context, spec *specs.Spec) error {
 		Snapshotter: m.runtime.Snapshotter,
 		SnapshotKey: m.id,
 	}
-	var err error
+	err := labelForVirtualMachine(m.runtime.Type, spec)
+	if err != nil {
+		return err
+	}
 	if record.Spec, err = typeurl.MarshalAnyToProto(spec); err != nil {
 		return fmt.Errorf("encode the OCI spec: %w", err)
 	}

@@ -9,7 +9,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"strings"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
@@ -119,13 +118,15 @@ func (e *execution) start(ctx context.Context, scratch string) (int, error) {
 		return 0, containerdapi.Failure("prepare the command", err)
 	}
 	e.ended = make(chan execResult, 1)
+	running, exited := context.WithCancel(ctx)
 	go func() {
+		defer exited()
 		reply, err := e.backend.api.Wait(ctx, e.containerID, e.id)
 		e.ended <- execResult{int(reply.GetExitStatus()), err}
 	}()
 	reply, err := e.backend.api.Tasks.Start(context.WithoutCancel(ctx), &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
 	if err != nil {
-		if reason := status.Convert(err).Message(); strings.Contains(reason, backend.RuntimeExecFailed) {
+		if reason := status.Convert(err).Message(); execRefused(reason) {
 			return 0, backend.ExecRefused{Reason: reason}
 		}
 		return 0, containerdapi.Failure("start the command", err)
@@ -134,7 +135,11 @@ func (e *execution) start(ctx context.Context, scratch string) (int, error) {
 		go e.backend.followSize(ctx, e.containerID, e.id, e.streams)
 	}
 	if e.streams.Stdin != nil {
-		stdin, err := openInput(ctx, e.request.GetStdin(), math.MaxInt64)
+		stdin, err := openInput(running, e.request.GetStdin(), math.MaxInt64)
+		if errors.Is(err, unix.ENXIO) && ctx.Err() == nil {
+			// The command has ended, and Kata's Go shim has closed its stdin already.
+			return int(reply.GetPid()), nil
+		}
 		if err != nil {
 			e.kill(ctx, int(reply.GetPid()))
 			return 0, fmt.Errorf("open the command's stdin: %w", err)

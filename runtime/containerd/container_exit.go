@@ -35,7 +35,7 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		// to answer, and the removal of a sibling would meanwhile take the shim for empty and kill it.
 		b.shims.observe(s.podID, c.id, true)
 	}
-	process, err := b.api.Process(ctx, c.id, "")
+	process, err := b.process(ctx, c, s)
 	if containerdapi.IgnoreNotFound(err) == nil {
 		b.shims.observe(s.podID, c.id, err == nil)
 	}
@@ -126,6 +126,12 @@ func (b *Backend) drain(ctx context.Context, c *container, s *settings) error {
 		}
 	}
 	c.closeFiles()
-	c.updateCache(func(cached *cache) { cached.drained = true })
+	c.updateCache(func(cached *cache) {
+		cached.drained = true
+		// The event is all that tells of an OOM kill in a sandbox, and it can arrive after the exit.
+		if cached.exit != nil && c.sawOOM.Load() {
+			cached.exit = &exit{Code: cached.exit.Code, FinishedAt: cached.exit.FinishedAt, OOMKilled: true}
+		}
+	})
 	return nil
 }

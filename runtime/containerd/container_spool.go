@@ -17,7 +17,7 @@ import (
 // pipeBuffer is how much of the output that we copy ourselves can wait in its pipe while we are down.
 const pipeBuffer = 1 << 20
 
-// Spool implements backend.Containers. The shim appends to these files whether or not we run.
+// Spool implements backend.Containers. runc's shim appends to these files whether or not we run.
 func (b *Backend) Spool(ref backend.Ref) crilog.Source {
 	c := b.track(ref)
 	return crilog.Source{Stdout: c.path(stdoutSpool), Stderr: c.path(stderrSpool)}
@@ -39,10 +39,16 @@ func (c *container) makeStreams(stdin, terminal bool) error {
 	return nil
 }
 
-// copyTerminal spools a terminal's output, which the shim writes only to a FIFO. The FIFO is opened for
-// writing too, so that our read sees no end of file before the shim has opened it.
-func (c *container) copyTerminal(life context.Context) error {
-	return c.copyToSpool(life, c.path(terminalFIFO), os.O_RDWR, stdoutSpool)
+// copyStreams spools the output that a shim writes only to FIFOs: a terminal's, and a sandbox's. A FIFO is
+// opened for writing too, so that our read sees no end of file before the shim has opened it.
+func (c *container) copyStreams(life context.Context, started *taskInfo) error {
+	switch {
+	case started.Terminal:
+		return c.copyToSpool(life, c.path(terminalFIFO), os.O_RDWR, stdoutSpool)
+	case started.Sandboxed:
+		return c.copyOutput(life)
+	}
+	return nil
 }
 
 // A spoolCopy moves output from a pipe into a spool file.
@@ -105,6 +111,7 @@ func (s *spoolCopy) finish() {
 
 // closeFiles lets go of what was held for a running container.
 func (c *container) closeFiles() {
+	c.releaseInput()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, running := range c.copies {

@@ -14,10 +14,12 @@ import (
 
 // A taskInfo is saved between the create of a task and its start. It is stored state.
 type taskInfo struct {
-	PID       int        `json:"pid"`
-	StartedAt time.Time  `json:"startedAt"`
-	LayerDir  string     `json:"layerDir,omitempty"`
-	Terminal  bool       `json:"terminal,omitempty"`
+	PID       int       `json:"pid"`
+	StartedAt time.Time `json:"startedAt"`
+	LayerDir  string    `json:"layerDir,omitempty"`
+	Terminal  bool      `json:"terminal,omitempty"`
+	// Sandboxed says that the task's streams are as in task_sandboxed.go. Earlier releases gave such a task files.
+	Sandboxed bool       `json:"sandboxed,omitempty"`
 	Shim      taskShim   `json:"shim,omitzero"`
 	OOM       taskCgroup `json:"oom,omitzero"`
 }
@@ -45,10 +47,9 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 			return backend.State{}, containerdapi.Failure("find the container's writable layer", err)
 		}
 	}
-	if s.process.Terminal {
-		if err := c.copyTerminal(b.life); err != nil {
-			return backend.State{}, err
-		}
+	started := &taskInfo{LayerDir: layerDir(rootfs), Terminal: s.process.Terminal, Sandboxed: s.sandboxed && !s.pause}
+	if err := c.copyStreams(b.life, started); err != nil {
+		return backend.State{}, err
 	}
 	pid, err := b.createTask(ctx, c, s, rootfs)
 	if containerdapi.Code(err) == codes.AlreadyExists {
@@ -66,9 +67,11 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 	}
 
 	// The process exists but does not run yet, so it cannot exit or close a stream before we have looked.
-	started := &taskInfo{PID: pid, LayerDir: layerDir(rootfs), Terminal: s.process.Terminal}
-	if !s.sandboxed {
-		started.Shim, started.OOM.Path = findShim(pid, c), s.onHost.Cgroup.Path
+	started.PID, started.Shim = pid, findShim(pid, c)
+	if s.sandboxed {
+		started.Shim.Outputs = nil // Only the task's deletion shows that such a shim has passed on all output.
+	} else {
+		started.OOM.Path = s.onHost.Cgroup.Path
 	}
 	created(pid)
 	started.StartedAt = time.Now()
@@ -83,6 +86,9 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 		return backend.State{}, containerdapi.Failure("start the container's task", err)
 	}
 	b.startExitWait(c)
+	if started.Sandboxed {
+		c.holdInput(b.life, closedInputAfter)
+	}
 	state := started.state(backend.Running)
 	state.Sandboxed = s.sandboxed
 	return state, nil

@@ -34,6 +34,8 @@ func (b *Backend) createTask(ctx context.Context, c *container, s *settings, roo
 	case s.pause:
 	case s.process.Terminal:
 		request.Stdout = c.path(terminalFIFO)
+	case s.sandboxed:
+		request.Stdout, request.Stderr = c.path(outputFIFOs[stdoutSpool]), c.path(outputFIFOs[stderrSpool])
 	default:
 		request.Stdout, request.Stderr = c.path(stdoutSpool), c.path(stderrSpool)
 	}

@@ -19,7 +19,7 @@ func (b *Backend) destroyTask(ctx context.Context, c *container, s *settings) er
 	if c.cached().taskDeleted {
 		return nil
 	}
-	process, err := b.api.Process(ctx, c.id, "")
+	process, err := b.process(ctx, c, s)
 	if containerdapi.IgnoreNotFound(err) != nil {
 		return containerdapi.Failure("ask for the container's task", err)
 	}
