@@ -44,7 +44,7 @@ func (c *Config) flags() *pflag.FlagSet {
 	boolVar(flags, &c.DeviceOwnershipFromSecurityContext, "device-ownership-from-security-context", "give a container's devices to its runAsUser and runAsGroup")
 	flags.Var(switchOrAuto(&c.SELinux), "selinux", "label containers for SELinux: on, off, or auto for where the node has it")
 	boolVar(flags, &c.IgnoreImageVolumes, "ignore-image-volumes", "give an image's VOLUMEs no storage of their own")
-	flags.Var(&scalar[int64]{&c.MaxLogLineSize, "size", parseLogLineSize, formatSize}, "max-log-line-size", "a longer line of a container's output is split in its log; 0 is no limit")
+	flags.Var(&scalar[int64]{&c.MaxLogLineSize, "size", parseLogLineSize, formatSize}, "max-log-line-size", "a longer line of a container's output is split in its log; 0 splits only at 16Mi")
 
 	flags.Var(duration(&c.PullProgressDeadline), "image-pull-progress-deadline", "a pull fails after this long with no progress")
 	flags.Var(text(&c.CredentialsFile, pathType, optional(parsePath)), "image-credentials-file", "Docker-style config.json with the login for the pause image")

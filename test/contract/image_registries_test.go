@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -30,16 +29,7 @@ func imageWriteFile(t *testing.T, path, text string) string {
 func imageReload(t *testing.T, server *testbed.Server, file, text string) bool {
 	t.Helper()
 	imageWriteFile(t, file, text)
-	before := len(server.Log())
-	server.Signal(syscall.SIGHUP)
-	var taken bool
-	testbed.Eventually(t, "the reload", func() error {
-		said := server.Log()[before:]
-		if taken = strings.Contains(said, "Reloaded the configuration"); !taken && !strings.Contains(said, "was not reloaded") {
-			return errors.New("the log does not tell of it")
-		}
-		return nil
-	})
+	taken, _ := reloadServer(t, server)
 	return taken
 }
 
