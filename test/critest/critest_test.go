@@ -4,18 +4,12 @@
 package critest
 
 import (
-	"encoding/json"
-	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"regexp"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
+	"github.com/criserver/criserver/test/ginkgo"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -42,22 +36,22 @@ func TestCritest(t *testing.T) {
 			if spec.LeafNodeType == "It" {
 				passed++
 			}
-			if _, found := findSkip(hostDependent, spec.name()); found {
+			if _, found := findSkip(hostDependent, spec.Name()); found {
 				passedOnThisHost++
 			}
 		case "skipped":
 			skipped++
-			skip, listed := findSkip(skips, spec.name())
+			skip, listed := findSkip(skips, spec.Name())
 			switch {
 			case focus != "" && spec.Failure.Message == "": // out of focus
 			case !listed:
-				t.Errorf("skipped, but not on the list: %s\n%s", spec.name(), spec.reason())
+				t.Errorf("skipped, but not on the list: %s\n%s", spec.Name(), spec.Reason())
 			case skip.needs != "":
 				tooOld++
-				t.Logf("needs %s: %s", skip.needs, spec.name())
+				t.Logf("needs %s: %s", skip.needs, spec.Name())
 			}
 		default:
-			t.Errorf("%s: %s\n%s", spec.State, spec.name(), spec.reason())
+			t.Errorf("%s: %s\n%s", spec.State, spec.Name(), spec.Reason())
 		}
 	}
 	t.Logf("critest on %s, %s stack: %d passed, %d skipped", testbed.Backend(), testbed.Stack(), passed, skipped)
@@ -68,73 +62,17 @@ func TestCritest(t *testing.T) {
 	assert.Equal(t, expectedPasses()-tooOld, passed-passedOnThisHost, "specs passed, apart from those that depend on the host's kernel")
 }
 
-// specReport is the part of Ginkgo's JSON report that matters here.
-type specReport struct {
-	ContainerHierarchyTexts []string
-	LeafNodeText            string
-	LeafNodeType            string
-	State                   string
-	Failure                 struct {
-		Message  string
-		Location struct {
-			FileName   string
-			LineNumber int
-		}
-	}
-}
-
-func (s specReport) name() string {
-	return strings.Join(s.ContainerHierarchyTexts, " ") + " " + s.LeafNodeText
-}
-
-// valueDump matches the Go syntax that Gomega prints below an error's text.
-var valueDump = regexp.MustCompile(`(?ms)^    \{$.*^    \}\n`)
-
-func (s specReport) reason() string {
-	at := s.Failure.Location
-	return fmt.Sprintf("%s:%d: %s", filepath.Base(at.FileName), at.LineNumber, valueDump.ReplaceAllString(s.Failure.Message, ""))
-}
-
-func runCritest(t *testing.T, focus string, skips []skip, flags []string) []specReport {
+func runCritest(t *testing.T, focus string, skips []skip, flags []string) []ginkgo.Spec {
 	t.Helper()
-	binary, err := exec.LookPath("critest")
-	require.NoError(t, err)
-	// ginkgo takes a compiled suite only under a name that ends in .test.
-	dir := t.TempDir()
-	suite := filepath.Join(dir, "critest.test")
-	require.NoError(t, os.Symlink(binary, suite))
-
-	args := []string{"--no-color", "--timeout=3h", "--output-dir=" + dir, "--json-report=report.json"}
-	if focus != "" {
-		args = append(args, "--focus="+focus, "-v", "--silence-skips")
-	} else {
+	suite := ginkgo.Suite{Program: "critest", Flags: flags, Focus: focus}
+	if focus == "" {
 		// Most specs only wait, and those that need the node to themselves are marked Serial.
-		args = append(args, "--procs=4")
+		suite.GinkgoFlags = []string{"--procs=4"}
 	}
 	for _, skip := range skips {
 		if skip.forced {
-			args = append(args, "--skip="+skip.specs)
+			suite.GinkgoFlags = append(suite.GinkgoFlags, "--skip="+skip.specs)
 		}
 	}
-	// A file, so that TESTBED_LOGS shows how far a run got that was cut short.
-	log, err := os.Create("/var/log/critest.log")
-	require.NoError(t, err)
-	defer log.Close()
-	cmd := exec.CommandContext(t.Context(), "ginkgo", append(append(args, suite, "--"), flags...)...)
-	cmd.Dir, cmd.Stdout, cmd.Stderr = dir, log, log
-	runErr := cmd.Run()
-	output, err := os.ReadFile(log.Name())
-	require.NoError(t, err)
-	if focus != "" && runErr != nil {
-		t.Log(string(output))
-	}
-	assert.NoError(t, runErr, "critest; set TESTBED_LOGS to keep its whole output")
-
-	text, err := os.ReadFile(filepath.Join(dir, "report.json"))
-	require.NoError(t, err, string(output))
-	var suites []struct{ SpecReports []specReport }
-	require.NoError(t, json.Unmarshal(text, &suites))
-	require.Len(t, suites, 1, string(output))
-	require.NotEmpty(t, suites[0].SpecReports, string(output))
-	return suites[0].SpecReports
+	return suite.Run(t)
 }
