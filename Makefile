@@ -11,7 +11,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unkn
 GO := env go
 GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
 
-.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-kubernetes test-cluster test-faults test-upgrade bench lint clean
+.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-e2e test-kubernetes test-cluster test-faults test-upgrade bench lint clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
@@ -48,6 +48,9 @@ test-contract: packages
 
 test-critest: packages
 	$(GO_TEST) -v ./test/critest
+
+test-e2e: packages
+	$(GO_TEST) -v ./test/e2e
 
 test-kubernetes: packages
 	$(GO_TEST) ./test/kubernetes
