@@ -3,7 +3,7 @@ package contract
 import (
 	"encoding/json"
 	"fmt"
-	"os/exec"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -66,10 +66,7 @@ func TestHandlerThatIsUnknownIsRefused(t *testing.T) {
 
 func TestHandlerThatWrapsRuncOutlivesARestart(t *testing.T) {
 	n := testbed.Use(t)
-	runc, err := exec.LookPath("runc")
-	require.NoError(t, err)
-	calls := filepath.Join(t.TempDir(), "calls")
-	wrapper := filepath.Join(directoryWith(t, map[string]string{"wrapper": fmt.Sprintf("#!/bin/sh\necho \"$*\" >>'%s'\nexec '%s' \"$@\"\n", calls, runc)}), "wrapper")
+	wrapper, calls := spyOn(t, "runc")
 	if testbed.IsDocker() {
 		n.Daemon.Reconfigure(testbed.DaemonConfig{Settings: map[string]json.RawMessage{"runtimes": fmt.Appendf(nil, `{"wrapped": {"path": %q}}`, wrapper)}})
 	} else {
@@ -101,4 +98,9 @@ func TestHandlerThatWrapsRuncOutlivesARestart(t *testing.T) {
 	}
 	assert.Regexp(t, " exec .*"+before.ID, log)
 	assert.NotContains(t, log, other.ID)
+
+	pod.Remove()
+	require.NoError(t, os.Remove(wrapper))
+	check := runNodeCheck(t, n, "--runtime-handlers=wrapped="+wrapper)
+	assert.Contains(t, check.findings["runtime-handlers/error"], "wrapped: its binary "+wrapper+" is missing")
 }

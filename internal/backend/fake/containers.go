@@ -38,7 +38,7 @@ func (d *Daemon) create(request *backend.Process) (string, error) {
 		return "", errclass.NotFound.Errorf("image %s is not on this node", request.Image.ID)
 	}
 	d.containers[id] = &container{
-		Container: Container{ID: id, Labels: maps.Clone(request.Labels), Resources: request.Resources},
+		Container: Container{ID: id, Labels: maps.Clone(request.Labels), Handler: request.Pod.Handler, Resources: request.Resources},
 		ref:       request.Ref, args: request.Args, createdAt: time.Now(), sandboxed: request.Pod.Handler.Sandboxed,
 		execs: map[string]*process{},
 	}

@@ -67,6 +67,8 @@ type Container struct {
 	ID     string
 	Labels map[string]string
 	State  backend.State
+	// Handler is the one that it was created under.
+	Handler backend.Handler
 	// Resources are the limits in force.
 	Resources *runtimeapi.LinuxContainerResources
 	// Runs counts how often its command was started, and Execs the other commands that are running.
