@@ -51,6 +51,7 @@ type Backend struct {
 	// containerd is the client of Docker's containerd, which outlives each connection to dockerd.
 	containerd atomic.Pointer[followedContainerd]
 
+	memory     daemonMemory
 	containers containerCache
 	images     imageCache
 	// scratchInUse holds the keys of the scratch containers that a call is reading.

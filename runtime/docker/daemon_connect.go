@@ -47,6 +47,12 @@ type daemon struct {
 	// containerd is nil unless Docker's containerd was found.
 	containerd *containerdapi.Client
 
+	*daemonMemory
+}
+
+// daemonMemory passes from each connection to the next. A reload connects again while the subscription
+// to image events, and other calls, go on with the former one.
+type daemonMemory struct {
 	lookups  imageLookups
 	removals singleflight.Group
 	// hasPins reports whether any image was pinned at the last look.
@@ -90,7 +96,7 @@ func (b *Backend) newDaemon() (*daemon, error) {
 	if err != nil {
 		return nil, errclass.Invalid.Errorf("the Docker endpoint %s: %w", b.socket, err)
 	}
-	return &daemon{api: api, transport: transport, observe: b.options.Observe}, nil
+	return &daemon{api: api, transport: transport, observe: b.options.Observe, daemonMemory: &b.memory}, nil
 }
 
 func (d *daemon) handshake(ctx context.Context) error {
