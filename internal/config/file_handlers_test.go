@@ -3,6 +3,7 @@ package config
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -132,4 +133,12 @@ func TestAHandlersKeyThatDoesNothingIsWarnedOf(t *testing.T) {
 		}
 	}
 	assert.Empty(t, mustLoad(t, "runtime-handlers: {a: {pod-annotations: [a], privileged-without-host-devices: true}}").Warnings)
+}
+
+func TestTheExamplesOfHandlersLoad(t *testing.T) {
+	examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(repositoryFile(t, "docs/handlers.md"), -1)
+	require.NotEmpty(t, examples)
+	for _, example := range examples {
+		assert.Empty(t, mustLoad(t, example[1], "--backend=containerd").Warnings)
+	}
 }
