@@ -77,7 +77,7 @@ func (s *Service) dismantle(ctx context.Context, p *pod) error {
 	v := p.View()
 	var beside errgroup.Group
 	beside.Go(func() error { return s.lockAndRemovePause(ctx, p) })
-	if v.GetRuntime().GetSandboxed() {
+	if s.sandboxed(v) {
 		_ = beside.Wait() // As it ends, Kata takes its filters off the interface that DEL removes.
 	}
 	delErr := s.deleteFromNetwork(ctx, v)

@@ -27,3 +27,9 @@ func newSandboxer(s *Service) sandboxer {
 	}
 	return pauseSandboxer{s}
 }
+
+// sandboxed reports whether a pod runs under a kernel of its own. The record of an earlier release does not say.
+func (s *Service) sandboxed(v *podView) bool {
+	handler, _ := s.handlerOf(v)
+	return handler.Sandboxed
+}

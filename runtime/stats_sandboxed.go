@@ -15,7 +15,7 @@ const sandboxPatience = 5 * time.Second
 func (s *Service) containerForStats(c *container) stats.Container {
 	v := c.View()
 	measured := stats.Container{PodID: v.GetPodId(), Status: v.status}
-	if meter, able := s.backend.(backend.SandboxMeter); able && v.running() && c.pod.View().GetRuntime().GetSandboxed() {
+	if meter, able := s.backend.(backend.SandboxMeter); able && v.running() && s.sandboxed(c.pod.View()) {
 		measured.AskSandbox = func() (backend.Usage, error) {
 			ctx, cancel := context.WithTimeout(context.Background(), sandboxPatience)
 			defer cancel()

@@ -98,7 +98,7 @@ func (s streamer) Dial(ctx context.Context, podID string, port int32) (net.Conn,
 	}
 	v := p.View()
 	conn, err := network.Dial(ctx, v.paths().Net, port)
-	if err == nil || !v.GetRuntime().GetSandboxed() {
+	if err == nil || !s.sandboxed(v) {
 		return conn, err
 	}
 	// Kata and gVisor have a network stack of their own, with its own loopback. It takes the packets that
