@@ -11,7 +11,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unkn
 GO := env go
 GO_TEST = $(GO) test $(if $(filter 1,$(RACE)),-race) -timeout 60m $(TESTFLAGS)
 
-.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-e2e test-kubernetes test-cluster test-faults test-upgrade bench lint clean
+.PHONY: build compile demo packages test test-unit test-root test-backend test-contract test-critest test-e2e test-kubernetes test-cluster test-faults test-shims test-gvisor test-upgrade bench lint clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/criserver ./cmd/criserver
@@ -60,6 +60,12 @@ test-cluster: packages
 
 test-faults: packages
 	$(GO_TEST) ./test/faults
+
+test-shims: packages
+	$(GO_TEST) ./test/shims
+
+test-gvisor: packages
+	$(GO_TEST) ./test/gvisor
 
 test-upgrade: packages
 	$(GO_TEST) ./test/upgrade/...
