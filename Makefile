@@ -62,10 +62,10 @@ test-faults: packages
 	$(GO_TEST) ./test/faults
 
 test-shims: packages
-	$(GO_TEST) ./test/shims
+	STACK=$(or $(STACK),latest) $(GO_TEST) ./test/shims
 
 test-gvisor: packages
-	$(GO_TEST) ./test/gvisor
+	STACK=$(or $(STACK),latest) $(GO_TEST) ./test/gvisor
 
 test-upgrade: packages
 	$(GO_TEST) ./test/upgrade/...
