@@ -2,7 +2,9 @@ package backend
 
 import (
 	"cmp"
+	"path/filepath"
 	"reflect"
+	"strings"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 )
@@ -44,6 +46,10 @@ type HandlerRuntime struct {
 	Options     string
 	Snapshotter string
 }
+
+// IsRunsc recognises gVisor's OCI runtime. Under runc's shim it cannot add a container to a sandbox: it takes
+// that container's streams from "runsc start", whose output the shim reads to its end.
+func IsRunsc(binary string) bool { return strings.HasPrefix(filepath.Base(binary), "runsc") }
 
 // HandlerSettings shape a handler's containers. Each container takes those in effect when it is created.
 type HandlerSettings struct {

@@ -56,6 +56,17 @@ func (b *Backend) describeHandlers(ctx context.Context, plugins pluginList, fact
 		if name == "" && !isDefault {
 			continue
 		}
+		if runtime.Type == runcShim && backend.IsRunsc(runtime.Binary) {
+			fault := backend.HandlerFault{
+				Handler: name, Problem: fmt.Sprintf("Runtime handler %q is off: under runc's shim, runsc hangs when it starts a pod's container.", name),
+				Fix: "Give the handler the type io.containerd.runsc.v1 in place of its binary.",
+			}
+			if isDefault {
+				return errclass.Unavailable.Errorf("%s %s", fault.Problem, fault.Fix)
+			}
+			facts.HandlerFaults = append(facts.HandlerFaults, fault)
+			continue
+		}
 		snapshotter, err := plugins.find(containerdapi.SnapshotterPlugin, runtime.Snapshotter)
 		if err != nil && isDefault {
 			return errclass.Unavailable.Errorf("%w (choose another snapshotter)", err)

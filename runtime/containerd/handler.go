@@ -68,7 +68,7 @@ func (b *Backend) snapshotterOf(name string) string {
 // sandboxed reports whether a runtime's processes may be other than plain processes of this kernel.
 func sandboxed(runtime backend.HandlerRuntime) bool {
 	binary := filepath.Base(runtime.Binary)
-	return runtime.Type != runcShim || strings.HasPrefix(binary, "runsc") || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
+	return runtime.Type != runcShim || backend.IsRunsc(binary) || strings.HasPrefix(binary, "kata") || strings.HasSuffix(binary, "krun")
 }
 
 // probePatience keeps a named handler that hangs from holding up the node. The core asks again later.

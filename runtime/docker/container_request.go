@@ -93,6 +93,10 @@ func annotations(p *backend.Process, kind string) map[string]string {
 	switch {
 	case !p.Pod.Handler.Sandboxed:
 		all[annotationShimGroup] = p.Pod.Key
+	case backend.IsRunsc(p.Pod.Handler.Runtime.Binary):
+		// Each container gets a sandbox of its own, because its start would hang if it joined one.
+		delete(all, annotationType)
+		delete(all, annotationSandboxID)
 	case kind == typePause:
 		all[annotationType] = "sandbox"
 		delete(all, annotationSandboxID) // It would name another pod's shim.

@@ -26,7 +26,9 @@ func asksFor(behaviour string) testbed.ContainerOption {
 }
 
 func TestSandboxedPod(t *testing.T) {
-	use(t, "--runtime-handlers="+handler+"="+recorder.Type)
+	n := use(t, "--runtime-handlers="+handler+"="+recorder.Type+",gvisor=/usr/local/bin/runsc")
+	_, err := n.TryRunPod(n.PodConfig(), "gvisor")
+	require.ErrorContains(t, err, "type io.containerd.runsc.v1", "runsc under runc's shim is refused")
 	for name, test := range map[string]func(*testing.T, *testbed.Node, *testbed.Pod){
 		"output is complete at the exit":           outputIsComplete,
 		"output waits while the server is down":    outputWaitsForTheServer,

@@ -47,6 +47,9 @@ bare.runtime_type = %[1]q
 )
 
 func TestRequestsAreThoseOfContainerdsPlugin(t *testing.T) {
+	if !testbed.IsLatest() {
+		t.Skip("the requests to match are those of containerd 2.4's plugin")
+	}
 	shim, err := exec.LookPath(recorder.Program)
 	require.NoError(t, err)
 	n := use(t, "--allow-other-cri-pods", "--runtime-handlers="+fmt.Sprintf(ourHandlers, recorder.Type, shim))
