@@ -1,10 +1,13 @@
 package faults
 
 import (
+	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -35,6 +38,7 @@ func TestServerKilledAtEveryStep(t *testing.T) {
 		{"RunPodSandbox", runPodTrials},
 		{"CreateContainer", createTrials},
 		{"StartContainer", startTrials},
+		{"a late pause container", latePauseTrials},
 		{"UpdateContainerResources", updateTrials},
 		{"StopContainer", stopTrials},
 		{"RemoveContainer", removeTrials},
@@ -149,6 +153,39 @@ func startTrials(n node) func() trial {
 			stdout, stderr := c.Output()
 			assert.Equal(n.t, "once\n", stdout+stderr)
 			c.Remove()
+		}}
+	}
+}
+
+// The call includes the container's start, so that no step of the pause container's can come before it.
+func latePauseTrials(n node) func() trial {
+	testbed.OnlyOn(n.t, testbed.Containerd, "on Docker a pod starts with its pause container")
+	return func() trial {
+		pod := n.RunPod(testbed.HostNetwork)
+		c := pod.Create()
+		call := func() error {
+			err := n.startContainer(n.ctx(), c.ID)
+			n.waitUntil("the pause container to run, or the server to die", func() bool {
+				err = cmp.Or(err, errorOf(n.Runtime.Version(n.ctx(), &runtimeapi.VersionRequest{})))
+				return err != nil || regexp.MustCompile(pod.ID+`.*RUNNING`).MatchString(n.Ctr("tasks", "list"))
+			})
+			return err
+		}
+		return trial{call, func() {
+			err := n.startContainer(n.ctx(), c.ID)
+			require.Equal(n.t, running, c.Status().GetState(), "the retry said: %v", err)
+			pid := n.pidOf(c)
+			n.waitUntil("the server to know the pause process", func() bool {
+				status, err := n.Runtime.PodSandboxStatus(n.ctx(), &runtimeapi.PodSandboxStatusRequest{PodSandboxId: pod.ID, Verbose: true})
+				require.NoError(n.t, err)
+				var info struct{ PID int }
+				require.NoError(n.t, json.Unmarshal([]byte(status.GetInfo()["info"]), &info))
+				process, _ := inventory.ReadProcess(info.PID)
+				return strings.HasPrefix(process.Command, "/pause")
+			})
+			assert.Equal(n.t, ready, pod.Status().GetState())
+			n.requireUntouched(c, pid)
+			pod.Remove()
 		}}
 	}
 }
