@@ -46,7 +46,7 @@ func (s *Service) lookForFault(ctx context.Context, p *pod) {
 	}
 }
 
-// faultOf says what a ready pod has lost. Nothing that it looks for can come back.
+// faultOf says what a ready pod has lost. Only a late pause container can come back.
 func (s *Service) faultOf(ctx context.Context, v *podView) (string, error) {
 	if !s.system.pinned(v.paths()) {
 		return "its namespaces are no longer pinned", nil

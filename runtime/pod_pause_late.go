@@ -167,7 +167,8 @@ func (s *Service) forgetLatePause(ctx context.Context, p *pod, v *podView) {
 func (s *Service) interruptLatePause(ctx context.Context, p *pod, grace time.Duration) (done func()) {
 	return keepAborting(ctx, grace, func(ctx context.Context, giveUp bool) {
 		if cancel := p.latePause.cancel.Load(); cancel != nil {
-			if s.backend.AbortStart(ctx, s.pauseRef(p.View())); giveUp {
+			s.backend.AbortStart(ctx, s.pauseRef(p.View()))
+			if giveUp {
 				(*cancel)()
 			}
 		}

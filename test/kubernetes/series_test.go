@@ -120,7 +120,8 @@ func (c *cluster) addMetrics(to seriesSet, source string) error {
 			var labels []string
 			for _, pair := range metric.GetLabel() {
 				label, value := pair.GetName(), pair.GetValue()
-				if values[label] = value; label == "container" || label == "image" {
+				values[label] = value
+				if label == "container" || label == "image" {
 					label += "=" + value
 				}
 				if value != "" {
@@ -129,7 +130,8 @@ func (c *cluster) addMetrics(to seriesSet, source string) error {
 			}
 			// A pause process does I/O only if its program is not in the page cache.
 			byChance := values["device"] != "" && values["image"] == testbed.PauseImage
-			if slices.Sort(labels); measuredPods[values["pod"]] != "" && !byChance {
+			if measuredPods[values["pod"]] != "" && !byChance {
+				slices.Sort(labels)
 				to[fmt.Sprintf("%s %s %s{%s}", values["pod"], source, name, strings.Join(labels, ","))] = true
 			}
 		}
