@@ -79,3 +79,17 @@ func TestContainerdKindLabelIsOursToSet(t *testing.T) {
 	assert.Equal(t, "sandbox", containerdRecordOf(t, n, container.Pod.ID).Labels[containerdKindLabel])
 	assert.Equal(t, "container", containerdRecordOf(t, n, container.ID).Labels[containerdKindLabel])
 }
+
+// An upgrade of containerd's package can bring back a configuration that has the plugin on.
+func TestContainerdPluginTurnedOnLaterLeavesLabelledPodsAlone(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "the label is that of containerd's CRI plugin")
+	n := testbed.Use(t)
+	container := n.RunPod().Start()
+	pause := n.WaitPause(container.Pod)
+	n.Containerd.Reconfigure(testbed.DaemonConfig{CRIPlugin: true})
+	plugin := n.Connect(testbed.ContainerdSocket)
+	plugin.WaitReady()
+	assert.Empty(t, containerdListedIDs(t, plugin))
+	assert.Equal(t, "alive\n", container.Sh("echo alive"))
+	assert.Equal(t, pause, n.WaitPause(container.Pod))
+}
