@@ -2,6 +2,8 @@ package shims
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -32,6 +34,7 @@ func TestSandboxedPod(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *testbed.Node, *testbed.Pod){
 		"output is complete at the exit":           outputIsComplete,
 		"output waits while the server is down":    outputWaitsForTheServer,
+		"an exit is kept while containerd is down": exitOutlastsContainerd,
 		"stdin stays open between attaches":        stdinStaysOpen,
 		"a command may end before it gets input":   commandEndsBeforeItsInput,
 		"a missing command exits as in a shell":    missingCommand,
@@ -52,16 +55,38 @@ func outputIsComplete(t *testing.T, n *testbed.Node, pod *testbed.Pod) {
 	assert.Equal(t, want, pod.RunToExit(testbed.Shell("seq 50000; echo problem >&2; exit 3")))
 }
 
+// onceBegun runs a script in dir, but only after beginAndAwait.
+func onceBegun(dir, script string) testbed.ContainerOption {
+	return testbed.Command("sh", "-c", `cd "$0"; until test -e begin; do sleep 0.1; done; `+script, dir)
+}
+
+func beginAndAwait(t *testing.T, dir, file string) {
+	t.Helper()
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "begin"), nil, 0o600))
+	testbed.Eventually(t, file, func() error {
+		_, err := os.Stat(file)
+		return err
+	})
+}
+
+func exitOutlastsContainerd(t *testing.T, n *testbed.Node, pod *testbed.Pod) {
+	dir := t.TempDir()
+	c := pod.Start(onceBegun(dir, "echo last words; exit 4"))
+	n.Containerd.Stop()
+	beginAndAwait(t, dir, filepath.Join(n.Server.Root, "containers", c.ID, "exit.json"))
+	n.Containerd.Start()
+	n.WaitReady()
+	assert.EqualValues(t, 4, c.WaitExit().GetExitCode())
+	stdout, _ := c.Output()
+	assert.Equal(t, "last words\n", stdout)
+}
+
 // The output is nine times what a FIFO holds by default.
 func outputWaitsForTheServer(t *testing.T, n *testbed.Node, pod *testbed.Pod) {
 	dir := t.TempDir()
-	c := pod.Start(testbed.Command("sh", "-c", `cd "$0"; until test -e begin; do sleep 0.1; done; seq 100000; touch done; sleep 86400`, dir))
+	c := pod.Start(onceBegun(dir, "seq 100000; touch done; sleep 86400"))
 	n.Server.Kill()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "begin"), nil, 0o600))
-	testbed.Eventually(t, "the container to write it all", func() error {
-		_, err := os.Stat(filepath.Join(dir, "done"))
-		return err
-	})
+	beginAndAwait(t, dir, filepath.Join(dir, "done"))
 	n.Server.Start()
 	c.Stop(0)
 	stdout, _ := c.Output()
@@ -105,26 +130,38 @@ func oomEvent(t *testing.T, _ *testbed.Node, pod *testbed.Pod) {
 	assert.EqualValues(t, 137, exited.GetExitCode())
 }
 
+var errNoFigures = errors.New("the answer has no figures")
+
 func figuresComeFromTheShim(t *testing.T, n *testbed.Node, pod *testbed.Pod) {
 	c := pod.Start(func(config *runtimeapi.ContainerConfig) { config.Linux.Resources.MemoryLimitInBytes = 64 << 20 })
-	reply, err := n.Runtime.ListContainerStats(t.Context(), &runtimeapi.ListContainerStatsRequest{Filter: &runtimeapi.ContainerStatsFilter{Id: c.ID}})
-	require.NoError(t, err)
-	require.Len(t, reply.GetStats(), 1)
-	memory := reply.GetStats()[0].GetMemory()
-	assert.EqualValues(t, 1500_000, reply.GetStats()[0].GetCpu().GetUsageCoreNanoSeconds().GetValue())
+	// On a busy node a shim may be too slow for one answer.
+	var stats *runtimeapi.ContainerStats
+	testbed.Eventually(t, "the container's stats", func() error {
+		reply, err := n.Runtime.ContainerStats(t.Context(), &runtimeapi.ContainerStatsRequest{ContainerId: c.ID})
+		if stats = reply.GetStats(); stats.GetCpu() == nil {
+			return cmp.Or(err, errNoFigures)
+		}
+		return nil
+	})
+	memory := stats.GetMemory()
+	assert.EqualValues(t, 1500_000, stats.GetCpu().GetUsageCoreNanoSeconds().GetValue())
 	assert.Equal(t, []uint64{9 << 20, 7 << 20, 57 << 20, 5 << 20, 70, 3}, []uint64{
 		memory.GetUsageBytes().GetValue(), memory.GetWorkingSetBytes().GetValue(), memory.GetAvailableBytes().GetValue(),
 		memory.GetRssBytes().GetValue(), memory.GetPageFaults().GetValue(), memory.GetMajorPageFaults().GetValue(),
 	})
 
-	metrics, err := n.Runtime.ListPodSandboxMetrics(t.Context(), &runtimeapi.ListPodSandboxMetricsRequest{})
-	require.NoError(t, err)
-	require.Len(t, metrics.GetPodMetrics(), 1)
-	require.Len(t, metrics.GetPodMetrics()[0].GetContainerMetrics(), 1)
 	series := map[string]uint64{}
-	for _, metric := range metrics.GetPodMetrics()[0].GetContainerMetrics()[0].GetMetrics() {
-		series[metric.GetName()] = metric.GetValue().GetValue()
-	}
+	testbed.Eventually(t, "the container's series", func() error {
+		reply, err := n.Runtime.ListPodSandboxMetrics(t.Context(), &runtimeapi.ListPodSandboxMetricsRequest{})
+		pods := reply.GetPodMetrics()
+		if len(pods) != 1 || len(pods[0].GetContainerMetrics()) != 1 {
+			return cmp.Or(err, errNoFigures)
+		}
+		for _, metric := range pods[0].GetContainerMetrics()[0].GetMetrics() {
+			series[metric.GetName()] = metric.GetValue().GetValue()
+		}
+		return nil
+	})
 	assert.Subset(t, series, map[string]uint64{"container_memory_working_set_bytes": 7 << 20, "container_threads": 2})
 }
 

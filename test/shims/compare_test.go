@@ -3,7 +3,9 @@ package shims
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os/exec"
@@ -105,8 +107,16 @@ func record(t *testing.T, client *testbed.Client, config *runtimeapi.PodSandboxC
 	_, err := server.StreamExec(t.Context(), testbed.SPDY, remotecommand.StreamOptions{Stdin: strings.NewReader("input"), Stdout: &out, Stderr: &bytes.Buffer{}}, "cat")
 	require.NoError(t, err)
 	assert.Equal(t, "input", out.String())
-	_, err = client.Runtime.ExecSync(t.Context(), &runtimeapi.ExecSyncRequest{ContainerId: server.ID, Cmd: []string{"sleep", "86400"}, Timeout: 3})
-	require.Error(t, err)
+	waiting, giveUp := context.WithCancel(t.Context())
+	go func() {
+		_, _ = client.Runtime.ExecSync(waiting, &runtimeapi.ExecSyncRequest{ContainerId: server.ID, Cmd: []string{"sleep", "86400"}})
+	}()
+	awaitRequest(t, pod, "Start", "container-1 sleep 86400")
+	server.Sh("true") // The shim takes one request at a time, so the start above has been answered after this.
+	giveUp()
+	for _, command := range []string{"sh -c echo probed", "cat", "sleep 86400", "sh -c true"} {
+		awaitRequest(t, pod, "Delete", "container-1 "+command)
+	}
 	_, err = client.Runtime.UpdateContainerResources(t.Context(), &runtimeapi.UpdateContainerResourcesRequest{
 		ContainerId: server.ID, Linux: &runtimeapi.LinuxContainerResources{CpuPeriod: 100000, CpuQuota: 50000, CpuShares: 512, MemoryLimitInBytes: 96 << 20},
 	})
@@ -124,6 +134,17 @@ func record(t *testing.T, client *testbed.Client, config *runtimeapi.PodSandboxC
 	requests, err := recorder.Read(pod.ID)
 	require.NoError(t, err)
 	return requests
+}
+
+func awaitRequest(t *testing.T, pod *testbed.Pod, method, process string) {
+	t.Helper()
+	testbed.Eventually(t, method+" of "+process, func() error {
+		requests, err := recorder.Read(pod.ID)
+		if slices.ContainsFunc(requests, func(r recorder.Request) bool { return r.Method == method && r.Process == process }) {
+			return nil
+		}
+		return cmp.Or(err, errors.New("the shim has had no such request"))
+	})
 }
 
 var (

@@ -89,7 +89,11 @@ func serve() error {
 	if err != nil {
 		return err
 	}
-	shimapi.RegisterTTRPCTaskService(server, &service{sandbox: spec, processes: map[key]*process{}})
+	hypervisor := exec.CommandContext(context.Background(), "sleep", "86400")
+	if err := hypervisor.Start(); err != nil {
+		return err
+	}
+	shimapi.RegisterTTRPCTaskService(server, &service{sandbox: spec, hypervisor: hypervisor.Process, processes: map[key]*process{}})
 	return server.Serve(context.Background(), listener)
 }
 

@@ -34,13 +34,15 @@ type key struct{ id, execID string }
 type service struct {
 	shimapi.TTRPCTaskService // The calls that no CRI server makes are left out.
 
-	sandbox   *specs.Spec
+	sandbox *specs.Spec
+	// hypervisor is an idle child, whose PID is given for every process.
+	hypervisor *os.Process
+
 	mu        sync.Mutex
 	processes map[key]*process
 }
 
-// pid is given for every process, as Kata gives the hypervisor's.
-var pid = uint32(os.Getpid())
+func (s *service) pid() uint32 { return uint32(s.hypervisor.Pid) }
 
 func (s *service) with(id, execID string, use func(*process) error) error {
 	s.mu.Lock()
@@ -65,7 +67,7 @@ func (s *service) Create(_ context.Context, r *shimapi.CreateTaskRequest) (*shim
 	defer s.mu.Unlock()
 	s.processes[key{id: r.GetID()}] = p
 	s.record(Request{Method: "Create", Process: p.name, Detail: p.streams(r.GetTerminal()), Spec: spec, Rootfs: r.GetRootfs(), Options: r.GetOptions()})
-	return &shimapi.CreateTaskResponse{Pid: pid}, nil
+	return &shimapi.CreateTaskResponse{Pid: s.pid()}, nil
 }
 
 func (s *service) Exec(_ context.Context, r *shimapi.ExecProcessRequest) (*emptypb.Empty, error) {
@@ -85,7 +87,7 @@ func (s *service) Exec(_ context.Context, r *shimapi.ExecProcessRequest) (*empty
 }
 
 func (s *service) Start(ctx context.Context, r *shimapi.StartRequest) (*shimapi.StartResponse, error) {
-	return &shimapi.StartResponse{Pid: pid}, s.with(r.GetID(), r.GetExecID(), func(p *process) error {
+	return &shimapi.StartResponse{Pid: s.pid()}, s.with(r.GetID(), r.GetExecID(), func(p *process) error {
 		s.record(Request{Method: "Start", Process: p.name})
 		if p.asksFor(OOMEvent) {
 			if err := reportOOM(ctx, r.GetID()); err != nil {
@@ -119,7 +121,7 @@ func reportOOM(ctx context.Context, id string) error {
 }
 
 func (s *service) State(_ context.Context, r *shimapi.StateRequest) (*shimapi.StateResponse, error) {
-	state := &shimapi.StateResponse{ID: cmp.Or(r.GetExecID(), r.GetID()), Pid: pid}
+	state := &shimapi.StateResponse{ID: cmp.Or(r.GetExecID(), r.GetID()), Pid: s.pid()}
 	return state, s.with(r.GetID(), r.GetExecID(), func(p *process) error {
 		state.Status, state.Stdin, state.Stdout, state.Stderr = task.Status(p.status.Load()), p.stdin, p.stdout, p.stderr
 		state.ExitStatus, state.ExitedAt = p.exit()
@@ -188,7 +190,7 @@ func (s *service) Stats(context.Context, *shimapi.StatsRequest) (*shimapi.StatsR
 }
 
 func (s *service) Delete(_ context.Context, r *shimapi.DeleteRequest) (*shimapi.DeleteResponse, error) {
-	deleted := &shimapi.DeleteResponse{Pid: pid}
+	deleted := &shimapi.DeleteResponse{Pid: s.pid()}
 	return deleted, s.with(r.GetID(), r.GetExecID(), func(p *process) error {
 		if p.is(task.Status_RUNNING) {
 			return status.Error(codes.FailedPrecondition, "cannot delete a running process")
@@ -200,15 +202,14 @@ func (s *service) Delete(_ context.Context, r *shimapi.DeleteRequest) (*shimapi.
 	})
 }
 
-func (*service) Connect(context.Context, *shimapi.ConnectRequest) (*shimapi.ConnectResponse, error) {
-	return &shimapi.ConnectResponse{ShimPid: pid, TaskPid: pid}, nil
+func (s *service) Connect(context.Context, *shimapi.ConnectRequest) (*shimapi.ConnectResponse, error) {
+	return &shimapi.ConnectResponse{ShimPid: uint32(os.Getpid()), TaskPid: s.pid()}, nil
 }
 
 // Shutdown ends the shim with its sandbox, without an answer.
 func (s *service) Shutdown(context.Context, *shimapi.ShutdownRequest) (*emptypb.Empty, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.processes[key{id: podID(s.sandbox)}] == nil {
+	if gone := s.with(podID(s.sandbox), "", func(*process) error { return nil }); gone != nil {
+		_ = s.hypervisor.Kill()
 		os.Exit(0)
 	}
 	return &emptypb.Empty{}, nil
