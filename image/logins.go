@@ -43,7 +43,7 @@ func (l *pullLogins) choose(ctx context.Context, host string) (_ backend.Credent
 		return key.credentials, "the request's login", nil
 	}
 	if path := key.registries.PauseLogins; key.isPause && path != "" {
-		credentials, err := registry.Lookup(ctx, path, host, key.repository)
+		credentials, err := registry.LookupOnHost(ctx, path, host, key.repository)
 		if err != nil {
 			return none, "", errclass.WrongState.Errorf("--image-credentials-file %s: %w", path, err)
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/tracing"
 )
 
 // pullKey holds the credentials, so that no caller gets an image by another's login.
@@ -43,7 +44,9 @@ func (p *pulls) share(ctx context.Context, key pullKey, download downloadFunc) (
 	p.mu.Lock()
 	shared := p.active[key]
 	if shared == nil {
-		shared = p.start(context.WithoutCancel(ctx), key, download)
+		// containerd's library would put each URL in a span, and a registry redirects to signed ones
+		// (core/remotes/docker/resolver.go in containerd).
+		shared = p.start(tracing.Without(context.WithoutCancel(ctx)), key, download)
 	}
 	shared.waiters++
 	p.mu.Unlock()

@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/trace"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
@@ -62,6 +63,17 @@ func TestAuthConfigForms(t *testing.T) {
 		assert.NotContains(t, err.Error(), "hunter2")
 	}
 	require.ErrorIs(t, pullWith(t.Context(), service, someID, nil), errclass.Invalid)
+}
+
+func TestADownloadIsNotTraced(t *testing.T) {
+	traced := true
+	service := newService(t, &fakeStore{pull: func(ctx context.Context, _ backend.Pull) error {
+		traced = trace.SpanContextFromContext(ctx).IsValid()
+		return nil
+	}})
+	caller := trace.NewSpanContext(trace.SpanContextConfig{TraceID: trace.TraceID{1}, SpanID: trace.SpanID{1}, TraceFlags: trace.FlagsSampled})
+	require.NoError(t, pullWith(trace.ContextWithSpanContext(t.Context(), caller), service, "web", nil))
+	assert.False(t, traced, "its spans would hold signed URLs")
 }
 
 func TestEchoedSecretsAreRedacted(t *testing.T) {

@@ -52,7 +52,7 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	if err := s.daemon.Err(); err != nil {
 		return err
 	}
-	if _, err := s.resolver.Handler(request.GetRuntimeHandler(), options); err != nil || hostNetwork {
+	if _, err := s.resolver.Handler(request.GetRuntimeHandler(), config); err != nil || hostNetwork {
 		return err
 	}
 	if err := s.system.cni.Ready(); err != nil {
@@ -92,7 +92,7 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	if err != nil {
 		return nil, err
 	}
-	handler, err := s.resolver.Handler(request.GetRuntimeHandler(), options) // A reload may have come since admitPod.
+	handler, err := s.resolver.Handler(request.GetRuntimeHandler(), config) // A reload may have come since admitPod.
 	if err != nil {
 		return nil, err
 	}

@@ -37,6 +37,10 @@ func (s *Service) containerInfo(ctx context.Context, c *container, v *containerV
 		ocispec.SetResources(spec.Linux.Resources, v.GetResources())
 	}
 	info.Config, info.ConfigIsPartial = v.config(spec), spec == nil || v.GetRequestRest() == nil
+	if spec == nil && v.GetRequestRest() == nil {
+		// Agents read no security context as an unprivileged one. Only a privileged pod holds a privileged container.
+		info.Config.Linux.SecurityContext = &runtimeapi.LinuxContainerSecurityContext{Privileged: pod.security().GetPrivileged() || pod.GetRebuilt()}
+	}
 	return info
 }
 

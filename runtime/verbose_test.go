@@ -9,6 +9,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/network"
@@ -33,6 +34,25 @@ func TestAPrivilegedContainerShowsAsOneWhileTheDaemonFails(t *testing.T) {
 		assert.Empty(t, info.Config.GetCommand(), "only the daemon has it")
 		assert.True(t, info.ConfigIsPartial)
 		assert.Contains(t, info.DaemonError, "out of order")
+	})
+}
+
+func TestAnOldContainerOfAPrivilegedPodShowsAsPrivilegedWhileTheDaemonFails(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		for name, privileged := range map[string]bool{"plain": false, "privileged": true} {
+			podID := r.runPod(name, func(request *runtimeapi.RunPodSandboxRequest) {
+				request.Config.Linux.SecurityContext.Privileged = privileged
+			})
+			c, err := r.service().findContainer(r.run(podID, "app", "sleep 1000"))
+			require.NoError(t, err)
+			old := proto.CloneOf(c.View().Container)
+			old.RequestRest = nil
+			r.failing(errors.New("out of order"), "Describe")
+
+			info := r.service().containerInfo(t.Context(), c, viewContainer(old))
+			assert.Equal(t, privileged, info.Config.GetLinux().GetSecurityContext().GetPrivileged(), name)
+			assert.NotEmpty(t, info.DaemonError)
+		}
 	})
 }
 

@@ -25,7 +25,11 @@ func registrySettings(settings *config.Config) registry.Settings {
 func (s *server) startRegistries(ctx context.Context) error {
 	registries := registrySettings(s.settings)
 	if err := registries.Faults(ctx); err != nil {
-		logrus.WithError(err).Warn("A file about registries cannot be used")
+		warnOfRegistries(err)
 	}
 	return s.images.SetRegistries(registries)
+}
+
+func warnOfRegistries(faults error) {
+	logrus.WithError(faults).Warn("A file about registries cannot be used")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"reflect"
 	"strings"
 
 	"github.com/sirupsen/logrus"
@@ -58,7 +59,11 @@ func (s *server) reload(ctx context.Context) error {
 func (s *server) apply(ctx context.Context, settings *config.Config) error {
 	registries := registrySettings(settings)
 	if err := registries.Faults(ctx); err != nil {
-		return err
+		if !reflect.DeepEqual(registries, registrySettings(s.effective.Load())) {
+			return err
+		}
+		// Pulls read that file already, so to refuse would only hold up the other changes.
+		warnOfRegistries(err)
 	}
 	if err := s.applyHandlers(ctx, settings); err != nil {
 		return err

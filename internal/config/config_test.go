@@ -208,7 +208,8 @@ func TestPeersSpellingsAreTaken(t *testing.T) {
 	}, config.Rlimits())
 	assert.Equal(t, SELinuxOff, config.SELinux)
 	assert.Zero(t, config.MaxLogLineSize)
-	assert.Equal(t, config, mustLoad(t, printed(t, config)))
+	assert.Equal(t, []string{"/a", "/b", "/c"}, mustLoad(t, "containerd-hosts-dir: /a:/b, /c").ContainerdHostsDirs)
+	assert.Equal(t, printed(t, config), printed(t, mustLoad(t, printed(t, config))))
 }
 
 func TestASettingThatDockerIgnoresNamesItsOwn(t *testing.T) {

@@ -18,15 +18,10 @@ func (l *loading) applyDropIns(dir string) error {
 	if dir == "" {
 		return nil
 	}
-	info, err := os.Stat(dir)
-	if errors.Is(err, fs.ErrNotExist) {
+	if err := requireTrusted(dir); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
-		return fmt.Errorf("read the configuration: %w", err)
-	}
-	// A handler names a program that runs as root, and anyone can make a directory beside a file in /tmp.
-	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Uid != 0 && int(stat.Uid) != os.Geteuid() {
-		return fmt.Errorf("%s belongs to user %d, who could run programs as root through it: give it to root, or set --config-dir", dir, stat.Uid)
+		return err
 	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
@@ -39,10 +34,29 @@ func (l *loading) applyDropIns(dir string) error {
 		case extension != ".yaml" && extension != ".yml":
 			l.config.Warnings = append(l.config.Warnings, name+" is not read, because its name does not end in .yaml")
 		default:
+			if err := requireTrusted(name); err != nil {
+				return err
+			}
 			if err := l.applyFile(name, true); err != nil {
 				return err
 			}
 		}
+	}
+	return nil
+}
+
+// requireTrusted refuses what another user can write. A handler names a program that runs as root, and no one
+// has named these files: anyone can make a config.d beside a file in /tmp.
+func requireTrusted(path string) error {
+	info, err := os.Stat(path)
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Uid != 0 && int(stat.Uid) != os.Geteuid() {
+		return fmt.Errorf("%s belongs to user %d, who could run programs as root through it (give it to root)", path, stat.Uid)
+	}
+	if info.Mode().Perm()&0o002 != 0 {
+		return fmt.Errorf("%s is writable by everyone, who could run programs as root through it (chmod o-w)", path)
 	}
 	return nil
 }

@@ -74,13 +74,22 @@ func TestDropInsComeInOrderAndMergeHandlers(t *testing.T) {
 
 func TestABadDropInIsNamedWithItsLine(t *testing.T) {
 	for content, want := range map[string]string{
-		"\nlog-levle: debug":                   `config.d/bad.yaml:2: unknown key "log-levle"`,
+		"\nlog-levels: debug":                  `config.d/bad.yaml:2: unknown key "log-levels"`,
 		"runtime-handlers:\n  a: b\n  B_: c":   `config.d/bad.yaml:3: runtime-handlers: "B_" cannot be`,
 		"log-level: info\ncni-bin-dir: []":     `config.d/bad.yaml:2: cni-bin-dir: name at least one`,
 		"log-level: info\n\tlog-format: json ": `config.d/bad.yaml: not valid YAML: line 2`,
 	} {
 		_, err := newConfigTree(t, map[string]string{"config.yaml": "cni-bin-dir: [/a]", "config.d/bad.yaml": content}).Load()
 		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestDropInsThatEveryoneCanWriteAreRefused(t *testing.T) {
+	for _, name := range []string{"config.d", "config.d/a.yaml"} {
+		tree := newConfigTree(t, map[string]string{"config.yaml": "", "config.d/a.yaml": ""})
+		require.NoError(t, os.Chmod(filepath.Join(tree.dir, name), 0o777))
+		_, err := tree.Load()
+		assert.ErrorContains(t, err, name+" is writable by everyone")
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 )
 
@@ -21,6 +22,12 @@ func (l *loading) review() (err error) {
 	if len(config.CNIBinDirs) == 0 {
 		return l.refuse("cni-bin-dir", errors.New("name at least one directory"))
 	}
+	// containerd's config_path separates its directories with colons.
+	var hostsDirs []string
+	for _, dirs := range config.ContainerdHostsDirs {
+		hostsDirs = append(hostsDirs, filepath.SplitList(dirs)...)
+	}
+	config.ContainerdHostsDirs = hostsDirs
 	if config.Pprof && config.MetricsAddress == "" {
 		return l.refuse("pprof", errors.New("it is served on the metrics listener: set metrics-bind-addr too"))
 	}

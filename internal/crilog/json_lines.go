@@ -28,13 +28,15 @@ func (l *jsonLines) add(b *batch, at *position, r record, timestamp []byte) {
 	case *ahead > 0:
 		r.content, *ahead = r.content[*ahead:], 0
 	}
-	if len(held.text) > 0 {
-		r.content = append(held.text, r.content...)
-	} else if l.maxLine == dockerPiece {
+	switch {
+	case len(held.text) > 0:
+		held.text = append(held.text, r.content...)
+		r.content = held.text
+	case l.maxLine == dockerPiece:
 		// Docker's own cuts stand, even if it then made a piece longer by replacing bytes that are not UTF-8.
 		b.out = appendRecord(b.out, timestamp, r)
 		return
-	} else if r.partial {
+	case r.partial:
 		r.content = bytes.Clone(r.content)
 	}
 	if r = l.cut(b, r, timestamp); r.partial {
@@ -90,8 +92,8 @@ func (l *jsonLines) recall(files spoolFiles, at *position) (lost int64, err erro
 			return false
 		}
 		if held := &l.held[r.stream]; r.partial {
-			text := append(held.text, r.content...)
-			*held = heldLine{text[max(len(text)-LineCeiling, 0):], bytes.Clone(timestamp)}
+			held.text = append(held.text, r.content...)
+			*held = heldLine{held.text[max(len(held.text)-LineCeiling, 0):], bytes.Clone(timestamp)}
 		} else {
 			*held = heldLine{}
 		}

@@ -95,6 +95,28 @@ func (l *Logins) Hosts() []string {
 
 // Lookup returns the login that a file has for a repository on a host, or the zero value.
 func Lookup(ctx context.Context, path, host, repository string) (backend.Credentials, error) {
+	return lookUpIn(ctx, path, func(l *Logins) (backend.Credentials, error) {
+		key, fits := l.keyFor(host, repository)
+		switch {
+		case fits:
+			return l.get(key)
+		case l.file.CredentialsStore != "":
+			return l.get(usualKey(host))
+		}
+		// The library would fall back to the host's login for another path (fileStore.Get in docker/cli).
+		return backend.Credentials{}, nil
+	})
+}
+
+// LookupOnHost is Lookup for a file that serves one image. Failing a better one, a login for any path on the host will do.
+func LookupOnHost(ctx context.Context, path, host, repository string) (backend.Credentials, error) {
+	return lookUpIn(ctx, path, func(l *Logins) (backend.Credentials, error) {
+		key, _ := l.keyFor(host, repository)
+		return l.get(key)
+	})
+}
+
+func lookUpIn(ctx context.Context, path string, find func(*Logins) (backend.Credentials, error)) (backend.Credentials, error) {
 	// The file may name a credential helper, which the library runs with no time limit
 	// (client/command.go in docker-credential-helpers).
 	var credentials backend.Credentials
@@ -102,7 +124,7 @@ func Lookup(ctx context.Context, path, host, repository string) (backend.Credent
 	go func() {
 		logins, err := ReadLogins(path)
 		if err == nil {
-			credentials, err = logins.lookup(host, repository)
+			credentials, err = find(logins)
 		}
 		done <- err
 	}()
@@ -114,25 +136,30 @@ func Lookup(ctx context.Context, path, host, repository string) (backend.Credent
 	}
 }
 
-func (l *Logins) lookup(host, repository string) (backend.Credentials, error) {
-	auth, err := l.file.GetAuthConfig(l.keyFor(host, repository))
+func (l *Logins) get(key string) (backend.Credentials, error) {
+	auth, err := l.file.GetAuthConfig(key)
 	if err != nil {
-		return backend.Credentials{}, fmt.Errorf("%s: the credential helper for %s: %w", l.file.Filename, host, err)
+		return backend.Credentials{}, fmt.Errorf("%s: the credential helper for %s: %w", l.file.Filename, Host(key), err)
 	}
 	// `echo user:password | base64` leaves a newline, which no password holds.
 	password := strings.TrimRight(auth.Password, "\r\n")
 	return backend.Credentials{Username: auth.Username, Password: password, IdentityToken: auth.IdentityToken, RegistryToken: auth.RegistryToken}, nil
 }
 
+func usualKey(host string) string {
+	if Host(host) == dockerHub {
+		return dockerHubKey
+	}
+	return host
+}
+
 // keyFor prefers a credential helper, then the longest key of the form HOST/PATH that holds the repository,
 // as podman writes them, then the host's usual key, and then any other spelling of the host.
-func (l *Logins) keyFor(host, repository string) string {
-	usual := host
-	if Host(host) == dockerHub {
-		usual = dockerHubKey
-	}
+// A key that is for another path does not fit.
+func (l *Logins) keyFor(host, repository string) (key string, fits bool) {
+	usual := usualKey(host)
 	if l.file.CredentialHelpers[usual] != "" {
-		return usual
+		return usual, true
 	}
 	key, best := usual, -1
 	for _, address := range slices.Sorted(maps.Keys(l.file.AuthConfigs)) {
@@ -152,5 +179,5 @@ func (l *Logins) keyFor(host, repository string) string {
 			key, best = address, rank
 		}
 	}
-	return key
+	return key, best > 0
 }

@@ -37,6 +37,17 @@ func TestTheMostSpecificLoginIsChosen(t *testing.T) {
 	assert.Equal(t, "secret", login.Password)
 }
 
+func TestALoginForOnePathServesNoOther(t *testing.T) {
+	path := write(t, t.TempDir()+"/config.json", `{"auths": {"quay.example/team-a": {"username": "a"}}}`)
+	login, err := Lookup(t.Context(), path, "quay.example", "team-b/app")
+	require.NoError(t, err)
+	assert.Empty(t, login.Username)
+
+	login, err = LookupOnHost(t.Context(), path, "quay.example", "pause")
+	require.NoError(t, err)
+	assert.Equal(t, "a", login.Username, "the pause image's file has always been read this way")
+}
+
 func TestALookupEndsWithItsCaller(t *testing.T) {
 	path := t.TempDir() + "/fifo"
 	require.NoError(t, unix.Mkfifo(path, 0o600))

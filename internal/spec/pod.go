@@ -3,6 +3,7 @@ package spec
 import (
 	"context"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -19,8 +20,14 @@ const (
 )
 
 // Handler refuses a pod that asks for an unknown runtime handler, or for more than its handler can do.
-func (r *Resolver) Handler(name string, options *runtimeapi.NamespaceOption) (backend.Handler, error) {
-	facts := r.options.Facts()
+func (r *Resolver) Handler(name string, config *runtimeapi.PodSandboxConfig) (backend.Handler, error) {
+	facts, options := r.options.Facts(), config.GetLinux().GetSecurityContext().GetNamespaceOptions()
+	if config.GetAnnotations()[untrustedAnnotation] == "true" {
+		if err := admitUntrusted(name, options, facts); err != nil {
+			return backend.Handler{}, err
+		}
+		name = untrustedHandler
+	}
 	handler, err := facts.RequireHandler(name)
 	switch {
 	case err != nil, !validate.OwnUserNamespace(options):
@@ -30,6 +37,23 @@ func (r *Resolver) Handler(name string, options *runtimeapi.NamespaceOption) (ba
 		err = errclass.Unsupported.Errorf("namespace_options.userns_options: a user namespace cannot be combined with the node's network here")
 	}
 	return handler, err
+}
+
+// Before RuntimeClass, a pod asked for a sandbox with this annotation, and containerd's plugin still honours it
+// (GetSandboxRuntime, in its internal/cri/config). To ignore it would run the pod on the node's kernel.
+const untrustedAnnotation, untrustedHandler = "io.kubernetes.cri.untrusted-workload", "untrusted"
+
+func admitUntrusted(handler string, options *runtimeapi.NamespaceOption, facts *backend.Facts) error {
+	_, configured := facts.Handler(untrustedHandler)
+	switch {
+	case handler != "" && handler != untrustedHandler:
+		return errclass.Invalid.Errorf("the annotation %s selects the runtime handler %q, but the pod names %q", untrustedAnnotation, untrustedHandler, handler)
+	case slices.Contains([]runtimeapi.NamespaceMode{options.GetNetwork(), options.GetPid(), options.GetIpc()}, runtimeapi.NamespaceMode_NODE):
+		return errclass.Invalid.Errorf("a pod with the annotation %s cannot use the node's network, PID or IPC namespace", untrustedAnnotation)
+	case !configured:
+		return errclass.Invalid.Errorf("the annotation %s needs a runtime handler named %q (add one, or use a RuntimeClass)", untrustedAnnotation, untrustedHandler)
+	}
+	return nil
 }
 
 func (r *Resolver) noUserNamespaces(field string, handler backend.Handler) error {

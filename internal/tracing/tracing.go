@@ -28,6 +28,11 @@ func Span(ctx context.Context, name string) (end func(error)) {
 	}
 }
 
+// Without returns a context in which nothing is traced, by us or by a library.
+func Without(ctx context.Context) context.Context {
+	return trace.ContextWithSpanContext(ctx, trace.SpanContext{})
+}
+
 // Stages are the spans of steps that follow each other. They are for one goroutine at a time.
 type Stages struct {
 	begin func(name string) (end func(error))

@@ -91,6 +91,10 @@ func TestRegistrySettingsApplyOnReload(t *testing.T) {
 	assert.NoError(t, pull(private(), nil))
 	assert.Equal(t, []string{byName, byPrefix}, pinned())
 
+	require.True(t, imageReload(t, n.Server, file, "global-credentials-file: "+logins))
+	imageWriteFile(t, logins, "{")
+	assert.True(t, imageReload(t, n.Server, file, "log-level: debug\nglobal-credentials-file: "+logins), "a file that is in use already holds up no other change")
+
 	require.True(t, imageReload(t, n.Server, file, ""))
 	assertRefusal(t, pull(private(), nil), codes.Unauthenticated)
 	assert.Empty(t, pinned())
