@@ -17,7 +17,8 @@ import (
 // depend on it. So it starts once the pod runs, and if it fails or ends, it is only tried again.
 
 const (
-	// latePauseLimit interrupts a start that hangs. In containerd 1.6 the pod's shim answers nothing else meanwhile.
+	// latePauseLimit interrupts a start that hangs. In containerd 1.6 the pod's shim answers nothing else during
+	// a create, which holds the lock that every request takes (Create in runtime/v2/runc/task/service.go).
 	latePauseLimit = 30 * time.Second
 	// The wait after a failure doubles between these two.
 	firstPauseRetry   = 10 * time.Second
@@ -28,12 +29,17 @@ const (
 type latePause struct {
 	// queued is set while a goroutine waits for its turn, or takes it.
 	queued atomic.Bool
-	// cancel is set while the daemon is being asked for the container.
-	cancel atomic.Pointer[context.CancelFunc]
+	// start is set while the daemon is being asked for the container.
+	start atomic.Pointer[latePauseStart]
 
 	mu       sync.Mutex
 	backoff  time.Duration
 	failedAt time.Time
+}
+
+type latePauseStart struct {
+	began  time.Time
+	cancel context.CancelFunc
 }
 
 func (l *latePause) due() bool {
@@ -123,8 +129,8 @@ func (s *Service) addLatePause(ctx context.Context, p *pod) error {
 func (s *Service) runLatePause(ctx context.Context, p *pod, request *backend.Pause, triedBefore bool) (pauseProcess, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	p.latePause.cancel.Store(&cancel)
-	defer p.latePause.cancel.Store(nil)
+	p.latePause.start.Store(&latePauseStart{time.Now(), cancel})
+	defer p.latePause.start.Store(nil)
 	defer s.interruptLatePause(ctx, p, latePauseLimit)()
 
 	v := p.View()
@@ -164,12 +170,17 @@ func (s *Service) forgetLatePause(ctx context.Context, p *pod, v *podView) {
 }
 
 // interruptLatePause interrupts a start of the pod's late pause container, from the end of the grace period until done is called.
+// A start can begin at any time during a long stop, so its own age counts too.
 func (s *Service) interruptLatePause(ctx context.Context, p *pod, grace time.Duration) (done func()) {
 	return keepAborting(ctx, grace, func(ctx context.Context, giveUp bool) {
-		if cancel := p.latePause.cancel.Load(); cancel != nil {
+		start := p.latePause.start.Load()
+		if start == nil {
+			return
+		}
+		if overdue := time.Since(start.began) - max(grace, interruptAfter); overdue >= 0 {
 			s.backend.AbortStart(ctx, s.pauseRef(p.View()))
-			if giveUp {
-				(*cancel)()
+			if giveUp && overdue >= abortRounds*abortEvery {
+				start.cancel()
 			}
 		}
 	})
