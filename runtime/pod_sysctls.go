@@ -35,6 +35,9 @@ func (s *Service) guestSysctls(v *podView) map[string]string {
 	if v.paths().Net != "" {
 		sysctls = s.defaultSysctls(v)
 	}
+	if v.paths().User != "" {
+		delete(sysctls, pingGroups) // Ours is in the host's IDs, which mean nothing inside. containerd's plugin omits it too.
+	}
 	asked := v.GetConfig().GetLinux().GetSysctls()
 	for name := range asked {
 		delete(sysctls, strings.ReplaceAll(name, "/", "."))
