@@ -50,11 +50,13 @@ func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, 
 		return backend.State{Phase: backend.Created}, nil
 	case process.GetStatus() == task.Status_STOPPED, process.GetStatus() == task.Status_UNKNOWN:
 		c.recordExit(process.GetExitStatus(), process.GetExitedAt())
+		c.resumeUnsavedStreams(b.life, s)
 		if err := b.drain(ctx, c, s); err != nil {
 			return backend.State{}, err
 		}
 		return c.cached().exitedState(), nil
 	default:
+		c.resumeUnsavedStreams(b.life, s)
 		b.startExitWait(c)
 		state := c.cached().task.state(backend.Running)
 		state.PID, state.Sandboxed = int(process.GetPid()), s.sandboxed

@@ -51,6 +51,17 @@ func (c *container) copyStreams(life context.Context, started *taskInfo) error {
 	return nil
 }
 
+// resumeUnsavedStreams does what track could not, for a task that started while the disk was too full for taskFile.
+func (c *container) resumeUnsavedStreams(life context.Context, s *settings) {
+	if cached := c.cached(); cached.task != nil || cached.drained || s.pause {
+		return
+	}
+	_ = c.copyStreams(life, &taskInfo{Terminal: s.process.Terminal, Sandboxed: s.sandboxed}) // The next Inspect tries again.
+	if s.sandboxed && c.input.Load() == nil {
+		c.holdInput(life, 0)
+	}
+}
+
 // A spoolCopy moves output from a pipe into a spool file.
 type spoolCopy struct {
 	pipe *os.File
