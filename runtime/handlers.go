@@ -35,6 +35,7 @@ func (s *Service) SetHandlers(ctx context.Context, handlers backend.Handlers) er
 	}
 	if err != nil {
 		s.backend.SetHandlers(former)
+		_, _ = s.backend.Connect(ctx) // The backend keeps what it last probed, such as the snapshotter for pulls.
 	}
 	return err
 }
@@ -63,7 +64,7 @@ func keepRuntime(handler backend.Handler) *statev1.Runtime {
 func (s *Service) handlerOf(v *podView) (backend.Handler, error) {
 	facts, kept := s.daemon.Facts(), v.GetRuntime()
 	if kept == nil {
-		return handlerOfOldPod(facts, v.GetHandler())
+		return s.handlerOfOldPod(facts, v)
 	}
 	handler := backend.Handler{
 		Name: kept.GetHandler(), Resolved: kept.GetHandler(),
@@ -73,12 +74,15 @@ func (s *Service) handlerOf(v *podView) (backend.Handler, error) {
 		Sandboxed: kept.GetSandboxed(), RecursiveReadOnly: kept.GetRecursiveReadOnly(), UserNamespaces: kept.GetUserNamespaces(),
 	}
 	current, known := facts.Handler(handler.Name)
+	entry, configured := facts.Entries[handler.Name]
 	switch {
 	case known && current.Resolved == handler.Name:
 		handler.Settings = current.Settings
 		if current.Runtime == handler.Runtime { // Its programs may have been upgraded.
 			handler.RecursiveReadOnly, handler.UserNamespaces = current.RecursiveReadOnly, current.UserNamespaces
 		}
+	case configured:
+		handler.Settings = entry.Settings
 	case kept.GetHadSettings():
 		// Going on without them could give a container the node's devices, or drop its seccomp profile.
 		return handler, errclass.WrongState.Errorf("the pod's runtime handler %q is no longer configured, and a new container would lack its settings (restore the handler, or delete the pod)", handler.Name)
@@ -87,9 +91,17 @@ func (s *Service) handlerOf(v *podView) (backend.Handler, error) {
 }
 
 // handlerOfOldPod is for a record from before a default could be named, when it was runc or the entry "".
-func handlerOfOldPod(facts *backend.Facts, name string) (backend.Handler, error) {
+func (s *Service) handlerOfOldPod(facts *backend.Facts, v *podView) (backend.Handler, error) {
+	name := v.GetHandler()
 	if usual, known := facts.Handler(name); name == "" && (!known || usual.Resolved != "") {
 		name = backend.RuncHandler
 	}
-	return facts.RequireHandler(name)
+	handler, err := facts.RequireHandler(name)
+	if entry, configured := facts.Entries[v.GetHandler()]; configured {
+		handler.Settings = entry.Settings
+	}
+	if p := s.pods.ByKey(v.GetKey()); p != nil && p.pauseSandboxed.Load() {
+		handler.Sandboxed = true
+	}
+	return handler, err
 }

@@ -23,6 +23,10 @@ type pod struct {
 	// pauseLock is held to start or remove the pause container of a visible pod. It is taken after the pod's lock.
 	pauseLock lifecycle.Lock
 	latePause latePause
+	// pauseSandboxed is the daemon's word on the pause container, for a record that does not hold the runtime.
+	pauseSandboxed atomic.Bool
+	// shimSilent is set while the pod's shim has left a request for figures unanswered.
+	shimSilent atomic.Bool
 	// endingExecs marks a pod whose abandoned commands are being ended.
 	endingExecs atomic.Bool
 	// knownToPlugins marks a hidden pod that NRI plugins have been told of.

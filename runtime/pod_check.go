@@ -61,6 +61,9 @@ func (s *Service) faultOf(ctx context.Context, v *podView) (string, error) {
 	if state.Phase != backend.Running || int64(state.PID) != v.GetPausePid() {
 		return pauseEnded, nil
 	}
+	if p := s.pods.ByKey(v.GetKey()); p != nil {
+		p.pauseSandboxed.Store(state.Sandboxed)
+	}
 	return "", nil
 }
 

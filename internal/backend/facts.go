@@ -41,6 +41,9 @@ type Facts struct {
 	// Handlers are the runtime handlers. The default has the empty name.
 	Handlers      []Handler
 	HandlerFaults []HandlerFault
+	// Entries are as configured. They include those that new pods cannot use: one that is off, and "" while
+	// another is the default. Existing pods still take their settings.
+	Entries map[string]HandlerEntry
 
 	MountOptions              bool
 	UserNamespacesHostNetwork bool
@@ -70,7 +73,7 @@ func (f *Facts) RequireHandler(name string) (Handler, error) {
 		return handler, nil
 	}
 	for _, fault := range f.HandlerFaults {
-		if fault.Handler == name {
+		if fault.Handler == name || fault.Default && name == "" {
 			return Handler{}, errclass.Invalid.Errorf("runtime_handler: %s %s", fault.Problem, fault.Fix)
 		}
 	}

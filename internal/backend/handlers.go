@@ -84,8 +84,9 @@ type Handler struct {
 
 // HandlerFault says why a configured handler is off, or cannot do all that its entry asks for.
 type HandlerFault struct {
-	// Handler is empty for the default.
 	Handler string
+	// Default is set if the handler is off, and pods that name none would have had it.
+	Default bool
 	// Problem and Fix are sentences.
 	Problem, Fix string
 }

@@ -56,26 +56,16 @@ func (b *Backend) describeHandlers(ctx context.Context, plugins pluginList, fact
 		if name == "" && !isDefault {
 			continue
 		}
-		if runtime.Type == runcShim && backend.IsRunsc(runtime.Binary) {
-			fault := backend.HandlerFault{
-				Handler: name, Problem: fmt.Sprintf("Runtime handler %q is off: under runc's shim, runsc hangs when it starts a pod's container.", name),
-				Fix: "Give the handler the type io.containerd.runsc.v1 in place of its binary.",
-			}
-			if isDefault {
-				return errclass.Unavailable.Errorf("%s %s", fault.Problem, fault.Fix)
-			}
-			facts.HandlerFaults = append(facts.HandlerFaults, fault)
-			continue
-		}
 		snapshotter, err := plugins.find(containerdapi.SnapshotterPlugin, runtime.Snapshotter)
-		if err != nil && isDefault {
-			return errclass.Unavailable.Errorf("%w (choose another snapshotter)", err)
-		}
-		if err != nil {
-			facts.HandlerFaults = append(facts.HandlerFaults, backend.HandlerFault{
-				Handler: name, Problem: fmt.Sprintf("Runtime handler %q is off: %v.", name, err),
-				Fix: "Set that snapshotter up in containerd, or choose another.",
-			})
+		if fault := faultOf(name, isDefault, runtime, err); fault != nil {
+			facts.HandlerFaults = append(facts.HandlerFaults, *fault)
+			if isDefault {
+				// The node goes on, so that its pods can be stopped, and keeps images in the backend's snapshotter.
+				if snapshotter, err = plugins.find(containerdapi.SnapshotterPlugin, b.options.Snapshotter); err != nil {
+					return errclass.Unavailable.Errorf("%w (choose another snapshotter)", err)
+				}
+				facts.ImageDir = plugins.snapshotDir(snapshotter)
+			}
 			continue
 		}
 		handler := backend.Handler{Name: name, Resolved: name, Runtime: runtime, Settings: entries[name].Settings, Sandboxed: sandboxed(runtime)}
@@ -96,10 +86,28 @@ func (b *Backend) describeHandlers(ctx context.Context, plugins pluginList, fact
 			handler.Name = ""
 			facts.Handlers = slices.Insert(facts.Handlers, 0, handler)
 			facts.ImageDir = plugins.snapshotDir(snapshotter)
-			facts.LayerDir = facts.ImageDir
 			facts.UserNamespacesHostNetwork = handler.UserNamespaces && handler.RecursiveReadOnly
 			facts.Lacks = append(facts.Lacks, lacksOf(handler)...)
 		}
+	}
+	facts.LayerDir, facts.Entries = facts.ImageDir, configured.Entries
+	return nil
+}
+
+// faultOf says why a handler is off, or returns nil.
+func faultOf(name string, isDefault bool, runtime backend.HandlerRuntime, snapshotterErr error) *backend.HandlerFault {
+	title := "Runtime handler"
+	if isDefault {
+		title = "The default runtime handler"
+	}
+	off := func(reason, fix string) *backend.HandlerFault {
+		return &backend.HandlerFault{Handler: name, Default: isDefault, Problem: fmt.Sprintf("%s %q is off: %s.", title, name, reason), Fix: fix}
+	}
+	switch {
+	case runtime.Type == runcShim && backend.IsRunsc(runtime.Binary):
+		return off("under runc's shim, runsc hangs when it starts a pod's container", "Give the handler the type io.containerd.runsc.v1 in place of its binary.")
+	case snapshotterErr != nil:
+		return off(snapshotterErr.Error(), "Set that snapshotter up in containerd, or choose another.")
 	}
 	return nil
 }

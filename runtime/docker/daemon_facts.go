@@ -30,6 +30,7 @@ func (d *daemon) describe(imageDir string, handlers backend.Handlers) *backend.F
 		LayerDir:        imageDir,
 		KeepsContainers: d.info.LiveRestoreEnabled,
 		MountOptions:    true,
+		Entries:         handlers.Entries,
 	}
 	// No request or setting keeps an image's VOLUMEs out of a container (merge in moby's daemon/commit.go).
 	facts.ForcesImageVolumes = true

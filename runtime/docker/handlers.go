@@ -32,6 +32,7 @@ func (d *daemon) describeHandlers(configured backend.Handlers) (handlers []backe
 		handlers = append(handlers, standard)
 	} else {
 		faults = append(faults, backend.HandlerFault{
+			Handler: name, Default: true,
 			Problem: fmt.Sprintf("The default runtime handler %q is off: Docker has no such runtime.", name),
 			Fix:     `Add it to "runtimes" in daemon.json and reload Docker and criserver, or change default-runtime-handler.`,
 		})

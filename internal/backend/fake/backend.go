@@ -87,7 +87,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 	return ask(ctx, b, "Connect", func(d *Daemon) (*backend.Facts, error) {
 		facts := &backend.Facts{
 			Version: "1.0.0", APIVersion: "1", ImageDir: "/", LayerDir: "/", KeepsContainers: true, PluginOn: d.pluginOn,
-			Handlers: b.describeHandlers(),
+			Handlers: b.describeHandlers(), Entries: b.handlers.Entries,
 		}
 		if d.kind == Docker {
 			facts.CgroupDriver = backend.Cgroupfs
