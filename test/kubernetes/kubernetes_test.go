@@ -52,6 +52,7 @@ func TestKubernetes(t *testing.T) {
 			"HostPort":        testHostPort,
 			"LogRotation":     testLogRotation,
 			"Summary":         testSummary,
+			"NetworkSummary":  testNetworkSummary,
 			"Eviction":        testEviction,
 		})
 	})

@@ -79,6 +79,18 @@ func testSummary(c *cluster) {
 	c.waitSummary("summary", checkWorker)
 }
 
+// testNetworkSummary's pod has a limit, which puts its pause container outside its cgroup.
+func testNetworkSummary(c *cluster) {
+	testbed.OnlyOn(c.t, testbed.Containerd, "kubelet's cAdvisor does not recognise Docker's containers")
+	c.runPod("network-summary", "containers: [{name: main, image: BUSYBOX, command: [sleep, '86400'], resources: {limits: {memory: 64Mi}}}]")
+	c.waitSummary("network-summary", func(pod podSummary) error {
+		if pod.Network.Name != "eth0" {
+			return fmt.Errorf("its interface is %q", pod.Network.Name)
+		}
+		return nil
+	})
+}
+
 func testEviction(c *cluster) {
 	c.createPod("eviction", `
 terminationGracePeriodSeconds: 1

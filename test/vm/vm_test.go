@@ -62,6 +62,26 @@ func TestUnits(t *testing.T) {
 	assert.Contains(t, n.Crictl("version"), testbed.Backend(), "a call on the socket starts the service")
 }
 
+func TestReloadAppliesADropIn(t *testing.T) {
+	n := testbed.Use(t)
+	const dropIn = "/etc/criserver/config.d/test.yaml"
+	pid := n.Server.Pid()
+	require.NoError(t, os.WriteFile(dropIn, []byte("pinned-images: ['"+testbed.BusyboxImage+"']\n"), 0o600))
+	t.Cleanup(func() {
+		assert.NoError(t, os.Remove(dropIn))
+		n.MustRun("systemctl", "reload", "criserver.service")
+	})
+	n.Pull(testbed.BusyboxImage)
+	n.MustRun("systemctl", "reload", "criserver.service")
+	testbed.Eventually(t, "the image to be pinned", func() error {
+		if status := n.Crictl("inspecti", testbed.BusyboxImage); !strings.Contains(status, `"pinned": true`) {
+			return fmt.Errorf("its status is %s", status)
+		}
+		return nil
+	})
+	assert.Equal(t, pid, n.Server.Pid())
+}
+
 func TestServiceStartsWithoutTheDaemon(t *testing.T) {
 	n := testbed.Use(t)
 	container := n.RunPod().Start()
