@@ -153,7 +153,12 @@ func TestHandlerRuntimeSettingsOnContainerd(t *testing.T) {
 		assertProcessAndExec(t, n, c, map[string]string{"CapEff": capabilityMask(1), "Seccomp": "2"})
 		pid := mainProcess(t, n, c)
 		assert.Regexp(t, `(?s)core file size +7 +7 .*open files +300 +400 `, trimmedFile(t, procPath(pid, "limits")))
-		assert.Equal(t, "300 base request mounted\n", c.Sh("echo $(ulimit -n) $FROM_BASE $SHADOWED $(cat /from-base/file)"))
+		if testbed.IsLatest() {
+			assert.Equal(t, "300\n", c.Sh("ulimit -n"))
+		} else {
+			t.Log("an exec's limit of open files is not checked: " + racyExecNofile)
+		}
+		assert.Equal(t, "base request mounted\n", c.Sh("echo $FROM_BASE $SHADOWED $(cat /from-base/file)"))
 		assert.Contains(t, c.Exec("mkdir", "/tmp/made").Stderr, "Operation not permitted")
 		require.NoError(t, resizeError(t, n, c, kubeletResources(64, 50000, 512)))
 		assert.Equal(t, "77", cgroupSetting(t, pid, "pids.max"))

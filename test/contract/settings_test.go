@@ -17,6 +17,8 @@ import (
 )
 
 // TestSettingsShowInContainers looks at one container under the defaults, and then at its like under other settings.
+const racyExecNofile = "Debian 12's runc sets it in a race with Go's runtime (https://github.com/opencontainers/runc/issues/4195)"
+
 func TestSettingsShowInContainers(t *testing.T) {
 	n := testbed.Use(t)
 	image := n.Registry.Push("settings/volume:1", testbed.ImageSpec{
@@ -52,7 +54,7 @@ func TestSettingsShowInContainers(t *testing.T) {
 	assert.Equal(t, !testbed.IsDocker(), strings.Contains(before.Sh(rootLine), "volatile"))
 
 	flags := []string{
-		"--default-ulimits=nofile=512:768,core=0:unlimited", "--device-ownership-from-security-context", "--ignore-image-volumes",
+		"--default-ulimits=nofile=512:768,core=7:unlimited", "--device-ownership-from-security-context", "--ignore-image-volumes",
 		"--max-log-line-size=20000", "--containerd-volatile-layers=false", "--unprivileged-ports=false", "--unprivileged-ping=false", "--selinux=off",
 	}
 	n.Server.Reconfigure(flags...)
@@ -60,8 +62,12 @@ func TestSettingsShowInContainers(t *testing.T) {
 
 	for _, process := range []string{"1", "self"} {
 		limits := c.Sh("cat /proc/" + process + "/limits")
+		assert.Regexp(t, `Max core file size +7 +unlimited `, limits, process)
+		if process == "self" && !testbed.IsLatest() {
+			t.Log("an exec's limit of open files is not checked: " + racyExecNofile)
+			continue
+		}
 		assert.Regexp(t, `Max open files +512 +768 `, limits, process)
-		assert.Regexp(t, `Max core file size +0 +unlimited `, limits, process)
 	}
 
 	assert.Equal(t, "1000:2000\n1000:2000\n1000:2000\n", c.Sh(owners))
