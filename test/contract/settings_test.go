@@ -16,9 +16,9 @@ import (
 	"github.com/criserver/criserver/test/testbed"
 )
 
-// TestSettingsShowInContainers looks at one container under the defaults, and then at its like under other settings.
 const racyExecNofile = "Debian 12's runc sets it in a race with Go's runtime (https://github.com/opencontainers/runc/issues/4195)"
 
+// TestSettingsShowInContainers looks at one container under the defaults, and then at its like under other settings.
 func TestSettingsShowInContainers(t *testing.T) {
 	n := testbed.Use(t)
 	image := n.Registry.Push("settings/volume:1", testbed.ImageSpec{
