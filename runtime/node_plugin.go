@@ -11,12 +11,7 @@ func (s *Service) warnOfPlugin(facts *backend.Facts) {
 	if !facts.PluginOn || s.daemon.Facts().PluginOn {
 		return
 	}
-	log := logrus.WithField("fix", backend.PluginFix)
-	log.Warn(backend.PluginBlindsAgents)
-	if s.traits.JoinsByPath {
-		log.Warn(backend.PluginHidesNetwork)
-	}
-	if s.plugins != nil {
-		log.Warn(backend.PluginTakesNRI)
+	for _, hazard := range backend.PluginHazards(s.traits.JoinsByPath, s.plugins != nil) {
+		logrus.WithField("fix", backend.PluginFix).Warn(hazard)
 	}
 }

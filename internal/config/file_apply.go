@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
@@ -84,10 +83,11 @@ func setValue(value pflag.Value, node *yaml.Node) error {
 
 // refuseRelativePath is for the file alone, where it is unclear which directory a relative path would start from.
 func refuseRelativePath(value pflag.Value, text string) error {
-	if (value.Type() == pathType || value.Type() == pathsType) && text != "" && !filepath.IsAbs(text) {
-		return fmt.Errorf("%q is not an absolute path", text)
+	if value.Type() != pathType && value.Type() != pathsType {
+		return nil
 	}
-	return nil
+	_, err := optional(parseAbsolute)(text)
+	return err
 }
 
 // setList takes a sequence, whose items may hold commas, or one comma-separated text as the flag does.

@@ -29,14 +29,7 @@ func (r *Report) criPlugin(node Node, facts *backend.Facts) {
 		}
 		return
 	}
-	hazards := []string{backend.PluginBlindsAgents}
-	if onContainerd {
-		hazards = append(hazards, backend.PluginHidesNetwork)
-	}
-	if node.Config.NRISocket != "" {
-		hazards = append(hazards, backend.PluginTakesNRI)
-	}
-	for _, hazard := range hazards {
+	for _, hazard := range backend.PluginHazards(onContainerd, node.Config.NRISocket != "") {
 		r.add(check, Warning, backend.PluginFix, "%s", hazard)
 	}
 }
