@@ -31,6 +31,9 @@ func (l *loading) applyFile(name string, isDropIn bool) error {
 		if !l.settings.Changed(key) {
 			l.origins[key] = fmt.Sprintf("%s:%d", name, node.Line)
 		}
+		if key == handlersKey && node.Kind == yaml.MappingNode {
+			return l.placeHandlers(name, node)
+		}
 		return nil
 	})
 	if located, failed := errors.AsType[lineError](err); failed {

@@ -28,6 +28,19 @@ func setHandlers(h *handlers, node *yaml.Node) error {
 	})
 }
 
+// handlerKey names one handler in loading.origins and in errors.
+func handlerKey(name string) string { return handlersKey + ": " + name }
+
+// placeHandlers notes where a file has each handler that the command line does not replace.
+func (l *loading) placeHandlers(file string, node *yaml.Node) error {
+	return eachEntry(node, func(name string, entry *yaml.Node) error {
+		if _, replaced := l.flagHandlers[name]; !replaced {
+			l.origins[handlerKey(name)] = fmt.Sprintf("%s:%d", file, entry.Line)
+		}
+		return nil
+	})
+}
+
 // A decoder sets one field from its value in the file.
 type decoder func(*yaml.Node) error
 
@@ -61,8 +74,6 @@ func decodeHandler(node *yaml.Node) (Handler, error) {
 	switch {
 	case err != nil:
 		return h, err
-	case h.Binary != "" && !h.usesRuncShim():
-		return h, at(given["binary"], fmt.Errorf("binary: only the type %s runs one (for another shim's path, set runtime-path)", runcShim))
 	case h.AllDevicesAllowed && !h.NoHostDevices:
 		return h, at(given[allDevicesAllowedKey], fmt.Errorf("%s: set %s too", allDevicesAllowedKey, noHostDevicesKey))
 	case given[optionsKey] != nil:
@@ -126,6 +137,8 @@ func (l *loading) reviewHandlers() error {
 			for _, ignored := range handler.ignoredOnDocker(name) {
 				warn(name, "%s has no effect on the docker backend: %s", ignored.key, ignored.instead)
 			}
+		} else if handler.Binary != "" && !handler.usesRuncShim() {
+			return l.refuse(handlerKey(name), fmt.Errorf("binary: only the type %s runs one (for another shim's path, set runtime-path)", runcShim))
 		} else if _, set := handler.Options["SystemdCgroup"]; set && handler.usesRuncShim() {
 			warn(name, "the option SystemdCgroup has no effect: cgroup-driver decides that for every handler")
 		}

@@ -78,7 +78,6 @@ func TestABadHandlerIsRefusedAtItsLine(t *testing.T) {
 		"\n    runtime-path: shim":                                        "is not an absolute path",
 		"\n    cgroup-writable: maybe":                                    "is not true or false",
 		"\n    privileged-without-host-devices-all-devices-allowed: true": "set privileged-without-host-devices too",
-		kata + "binary: crun":                                             "set runtime-path",
 		"options:\n      NoPivot: true":                                   `unknown option "NoPivot" (nearest: NoPivotRoot)`,
 		"options:\n      ConfigPath: /a":                                  `unknown option "ConfigPath"`,
 		"options:\n      IoUid: -1":                                       "IoUid",
@@ -108,6 +107,14 @@ func TestABadHandlerIsRefusedAtItsLine(t *testing.T) {
 		assert.ErrorContains(t, err, "config.yaml:4: runtime-handlers: bad: ", entry)
 		assert.ErrorContains(t, err, want, entry)
 	}
+}
+
+func TestABinaryForAnotherShimIsRefusedOnlyWhereItWouldRun(t *testing.T) {
+	const file = "runtime-handlers:\n  good: crun\n  bad:\n    binary: crun\n    type: io.containerd.kata.v2\n"
+	_, err := load(t, file, "--backend=containerd")
+	require.ErrorContains(t, err, "config.yaml:4: runtime-handlers: bad: binary: ")
+	require.ErrorContains(t, err, "set runtime-path")
+	assert.NotEmpty(t, mustLoad(t, file, "--backend=docker").Warnings)
 }
 
 func TestTheDefaultHandlerMustExist(t *testing.T) {
