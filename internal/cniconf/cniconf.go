@@ -16,6 +16,8 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/criserver/criserver/internal/jsonline"
 )
 
 // MaxBytes bounds a configuration file.
@@ -141,8 +143,8 @@ func readText(file string) ([]byte, error) {
 
 func parseObject(text []byte) (fields map[string]json.RawMessage, err error) {
 	err = json.Unmarshal(text, &fields)
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")), err)
+	if line, found := jsonline.Of(text, err); found && !json.Valid(text) {
+		return nil, fmt.Errorf("line %d: %w", line, err)
 	}
 	if err != nil || fields == nil {
 		return nil, errors.New("it is not a JSON object")

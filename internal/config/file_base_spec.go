@@ -14,6 +14,8 @@ import (
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"go.yaml.in/yaml/v3"
+
+	"github.com/criserver/criserver/internal/jsonline"
 )
 
 var rlimitNames = strings.Fields("AS CORE CPU DATA FSIZE LOCKS MEMLOCK MSGQUEUE NICE NOFILE NPROC RSS RTPRIO RTTIME SIGPENDING STACK")
@@ -50,26 +52,16 @@ func readBaseSpec(name string) (*specs.Spec, error) {
 	} else if _, rest := decoder.Token(); err == nil && !errors.Is(rest, io.EOF) {
 		err = errors.New("there is more after its closing brace")
 	}
+	if line, found := jsonline.Of(content, err); found {
+		err = fmt.Errorf("line %d: %w", line, err)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("%s is not an OCI spec as `ctr oci spec` prints it: %s%w", name, jsonLine(content, err), err)
+		return nil, fmt.Errorf("%s is not an OCI spec as `ctr oci spec` prints it: %w", name, err)
 	}
 	if err := cmp.Or(checkProcess(spec.Process), checkMounts(spec.Mounts), checkHooks(spec.Hooks), checkSeccomp(spec.Linux)); err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	return spec, nil
-}
-
-// jsonLine returns "line N: " for an error that has a place.
-func jsonLine(content []byte, err error) string {
-	var offset int64
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		offset = syntax.Offset
-	} else if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		offset = mismatch.Offset
-	} else {
-		return ""
-	}
-	return fmt.Sprintf("line %d: ", 1+bytes.Count(content[:min(offset, int64(len(content)))], []byte("\n")))
 }
 
 // The checks below refuse what would fail every container's start, or silently do nothing.

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -15,6 +14,7 @@ import (
 	"github.com/docker/cli/cli/config/configfile"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/jsonline"
 )
 
 const (
@@ -60,10 +60,8 @@ func ReadLogins(path string) (*Logins, error) {
 	// Unlike the library's decoder, Unmarshal says where a file that is cut short ends.
 	err = json.Unmarshal(text, configfile.New(path))
 	cause := `it is not a Docker config.json, such as {"auths": {"HOST": {"auth": "BASE64"}}}`
-	if syntax, found := errors.AsType[*json.SyntaxError](err); found {
-		path += lineAt(text, syntax.Offset)
-	} else if mistyped, found := errors.AsType[*json.UnmarshalTypeError](err); found {
-		path += lineAt(text, mistyped.Offset)
+	if line, found := jsonline.Of(text, err); found {
+		path += fmt.Sprint(":", line)
 	} else if err == nil {
 		cause = `an "auth" is not the base64 of username:password`
 	}
@@ -71,10 +69,6 @@ func ReadLogins(path string) (*Logins, error) {
 		cause = "it is not UTF-8"
 	}
 	return nil, fmt.Errorf("%s %w: %s", path, ErrMalformed, cause)
-}
-
-func lineAt(text []byte, offset int64) string {
-	return fmt.Sprintf(":%d", 1+bytes.Count(text[:max(offset-1, 0)], []byte("\n")))
 }
 
 // isUTF8 is also false for UTF-16 with no byte-order mark, whose ASCII is valid UTF-8 with zeros between.
