@@ -6,12 +6,13 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/containerd/containerd/v2/plugins"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 )
 
 const (
 	runcHandler = "runc"
-	runcShim    = "io.containerd.runc.v2"
+	runcShim    = plugins.RuntimeRuncV2
 )
 
 // Handler is an entry of runtime-handlers. An empty field takes the default. docs/handlers.md says what each means.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/pkg/kernelversion"
+	"github.com/containerd/containerd/v2/plugins"
 	"github.com/opencontainers/runtime-spec/specs-go/features"
 	"google.golang.org/grpc/codes"
 
@@ -18,7 +19,7 @@ import (
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
-const runcShim = "io.containerd.runc.v2"
+const runcShim = plugins.RuntimeRuncV2
 
 // Handler is a runtime handler, as a RuntimeClass names it. SetHandlers takes all else that one can have.
 type Handler struct {

@@ -8,13 +8,15 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containerd/containerd/v2/plugins"
+
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
 )
 
 const (
 	handlersCheck = "runtime-handlers"
-	runcShim      = "io.containerd.runc.v2"
+	runcShim      = plugins.RuntimeRuncV2
 	// daemonPath is the PATH of a service under systemd, with the directory that containerd adds to it.
 	daemonPath = "/opt/containerd/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
