@@ -7,6 +7,8 @@ package containerd
 //	File       What it does, and why the API cannot                                Versions
 //	shim       Waits for an exit at the shim while the daemon is away, because     1.7 and later
 //	           the daemon discards the exit when it starts again.
+//	shim       Guards the shim's socket during a create, or the daemon would       all
+//	           replace a shim that is slow.
 //	output     Sees in /proc that the shim has closed its files. The API shows     all
 //	           that only by deleting the task, which costs time and the exit.
 //	output     Copies a stream that the shim gave up at a failed write.            all

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	shimapi "github.com/containerd/containerd/api/runtime/task/v2"
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/ttrpc"
 
@@ -78,6 +79,12 @@ func findShim(taskPID int, c *container) taskShim {
 		}
 	}
 	return found
+}
+
+// createInShim sends a create while the pod's shim cannot be replaced.
+func (b *Backend) createInShim(ctx context.Context, podID string, request *tasksapi.CreateTaskRequest) (*tasksapi.CreateTaskResponse, error) {
+	defer b.api.Shim(podID).GuardSocket(ctx)()
+	return b.api.Tasks.Create(ctx, request)
 }
 
 // shimAddress reads where a bundle's shim listens, from the files that containerd reads when it restarts

@@ -7,11 +7,11 @@ import (
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/v2/core/mount"
-	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/host/poll"
+	"github.com/criserver/criserver/internal/host/shim"
 )
 
 const (
@@ -52,8 +52,11 @@ func (b *Backend) createTask(ctx context.Context, c *container, s *settings, roo
 			return true
 		}
 		request.Rootfs = mount.ToProto(withMountLabel(b.withoutSync(rootfs), s.mountLabel))
-		reply, err = b.api.Tasks.Create(ctx, request)
+		reply, err = b.createInShim(ctx, s.podID, request)
 		leave(err == nil)
+		if shim.MetGuard(err) {
+			return false // Only the node's slowness is at fault, so this try does not count.
+		}
 		tries++
 		return err == nil || ctx.Err() != nil || !b.prepareRetry(ctx, c, s, err, tries)
 	})
@@ -69,7 +72,9 @@ func (b *Backend) prepareRetry(ctx context.Context, c *container, s *settings, e
 		return true
 	case tries >= createTries:
 		return false
-	case metRuntimeState(err, c.id), metDepartingShim(err):
+	case metRuntimeState(err, c.id), containerdapi.MetDepartingShim(err):
+		// The shimGates keep the shim during our own deletions, but not after another client's, nor after
+		// the failure of a create beside this one.
 		b.undoCreate(ctx, c, s)
 		return true
 	}
@@ -81,11 +86,4 @@ func (b *Backend) prepareRetry(ctx context.Context, c *container, s *settings, e
 // metRuntimeState recognises how a new runc, an old runc and crun refuse a container that they have begun before.
 func metRuntimeState(err error, id string) bool {
 	return errclass.Mentions(err, "container with given ID already exists", "container's cgroup is not empty", "container with id exists", "`"+id+"` already exists")
-}
-
-// metDepartingShim recognises a create whose shim exited under it. The shimGates prevent that for our own
-// deletions, but not after another client's, nor after the failure of a create beside this one.
-func metDepartingShim(err error) bool {
-	return containerdapi.ShimHungUp(err) ||
-		containerdapi.Code(err) != codes.Unavailable && errclass.Mentions(err, "dial unix", "write unix", "read unix")
 }

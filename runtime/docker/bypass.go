@@ -14,6 +14,8 @@ package docker
 //	processes    Kills the OCI runtime, because a start cannot be cancelled; what   all
 //	             a killed dockerd has forgotten; orphans* that hold it up; and a
 //	             container to be removed, which is quicker than a request.
+//	shim*        Guards the socket of a pod's shim during a start, or containerd    24 and later
+//	             would replace a shim that is slow.
 //	exec         Kills an exec, also* one that dockerd has forgotten, and sees      all
 //	             its end while its output is still unread.
 //	leftovers    Frees the cgroup, directory, root mount, and* the task, shim and   all

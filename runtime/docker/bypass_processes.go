@@ -39,6 +39,11 @@ func killOrphans(ctx context.Context, api *containerdapi.Client, ref backend.Ref
 func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 	ids, _ := b.daemonIDs(ctx, ref) // The core calls again.
 	for _, id := range ids {
+		if cached := b.containers.peek(id); cached != nil {
+			if stop := cached.stopStarting.Load(); stop != nil {
+				(*stop)()
+			}
+		}
 		loadInfo(ref).onHost(id).AbortStart(ctx)
 	}
 }

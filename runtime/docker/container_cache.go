@@ -1,6 +1,7 @@
 package docker
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 )
@@ -16,6 +17,8 @@ type cachedContainer struct {
 	layerDir atomic.Pointer[string]
 	// onCreated is told the PID when containerd has created the process, which is before Docker starts it.
 	onCreated atomic.Pointer[func(pid int)]
+	// stopStarting ends the retries of a start that is under way.
+	stopStarting atomic.Pointer[context.CancelFunc]
 
 	// dirMu guards dir, where an exit event is saved. dir is empty once the container is removed, so that
 	// a late event writes nothing into a directory that the core is deleting.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/docker/docker/api/types/container"
@@ -12,51 +11,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
 )
-
-// StartTask implements backend.Tasks. It calls created when Docker's containerd tells of the process.
-func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
-	d, err := b.daemon()
-	if err != nil {
-		return backend.State{}, err
-	}
-	cached := b.containers.get(ref.ID)
-	cached.setDir(ref.Dir)
-	cached.onCreated.Store(&created)
-	defer cached.onCreated.Store(nil)
-	cached.ownStart.Store(true)
-	err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
-	if err != nil {
-		cached.ownStart.Store(false)
-		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
-			loadInfo(ref).onHost(ref.ID).KillProcesses(ctx)
-		}
-		return backend.State{}, explainStart(err, ref.ID)
-	}
-
-	state, err := b.state(ctx, d, ref)
-	if err != nil || state.Phase != backend.Running {
-		return state, err
-	}
-	if err := cached.applyCgroupSettings(ref, state.PID); err != nil && host.InContainer(state.PID, ref.ID) {
-		// It must not run on without its limits.
-		return backend.State{}, errors.Join(err, b.Signal(context.WithoutCancel(ctx), ref, syscall.SIGKILL))
-	}
-	return state, nil
-}
-
-func explainStart(err error, id string) error {
-	switch {
-	case missingBesides(err, id):
-		// What is missing is a container whose namespace this one joins.
-		return errclass.WrongState.Wrap(err)
-	case errclass.Mentions(err, "create failed: unshare: Invalid argument"):
-		// The feature is read in moby's daemon/daemon_unix.go.
-		return errclass.Unsupported.Errorf(`namespace_options.pid: crun cannot join a PID namespace while Docker gives each container a time namespace; set "features": {"time-namespaces": false} in daemon.json: %w`, err)
-	}
-	return err
-}
 
 // Inspect implements backend.Tasks.
 func (b *Backend) Inspect(ctx context.Context, ref backend.Ref) (backend.State, error) {

@@ -59,8 +59,13 @@ func IgnoreNotFound(err error) error {
 	return err
 }
 
-// ShimHungUp recognises a shim that closed its connection. The daemon passes on only the text.
-func ShimHungUp(err error) bool {
+// MetDepartingShim recognises a create whose shim exited under it. The task was not made.
+func MetDepartingShim(err error) bool {
+	return shimHungUp(err) || Code(err) != codes.Unavailable && errclass.Mentions(err, "dial unix", "write unix", "read unix")
+}
+
+// shimHungUp recognises a shim that closed its connection. The daemon passes on only the text.
+func shimHungUp(err error) bool {
 	return errclass.Mentions(err, ttrpc.ErrClosed.Error(), ttrpc.ErrServerClosed.Error())
 }
 

@@ -52,7 +52,7 @@ func (c *Client) Wait(ctx context.Context, id, execID string) (*tasksapi.WaitRes
 func (c *Client) DeleteTask(ctx context.Context, id string) (err error) {
 	_ = poll.Quick.Until(ctx, func() bool {
 		_, err = c.Tasks.Delete(ctx, &tasksapi.DeleteTaskRequest{ContainerID: id})
-		return IgnoreNotFound(err) == nil || !ShimHungUp(err) && !shimTimedOut(err)
+		return IgnoreNotFound(err) == nil || !shimHungUp(err) && !shimTimedOut(err)
 	})
 	return Failure("delete the container's task", IgnoreNotFound(err))
 }

@@ -1,6 +1,6 @@
-// Package shim ends a shim that containerd has lost track of.
+// Package shim keeps containerd from replacing a shim that is slow, and ends one that it has lost track of.
 //
-// That happens when containerd or its client dies during a task's create
+// It loses one when containerd or its client dies during a task's create
 // (https://github.com/containerd/containerd/issues/6860), or when a task's deletion is cancelled after
 // the shim has carried it out (https://github.com/containerd/containerd/issues/11392). containerd's
 // API then has no name for the shim, so this package finds it by its socket.
@@ -103,11 +103,10 @@ func listening(ctx context.Context, socket string) bool {
 
 // End kills the shim if it outlives the last container of its group. That can happen in two ways:
 //   - A shim stays while it has a task, and cannot delete a task whose bundle the daemon has removed.
-//   - On a busy node containerd starts a second shim for the group when connecting to the first takes over
-//     100 ms (CanConnect in its pkg/shim/util_unix.go). The second takes over the socket, and nobody asks
-//     the first to exit.
+//   - A second shim has taken over a socket that was not guarded, and nobody asks the first to exit.
 func (g Group) End(ctx context.Context) {
 	for _, socket := range g.sockets() {
+		unmount(socket) // A crash can leave it guarded.
 		if !staysOpen(ctx, socket) || g.killListener(ctx, socket) {
 			_ = os.Remove(socket)
 		}
