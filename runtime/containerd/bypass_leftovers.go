@@ -25,11 +25,15 @@ func (b *Backend) clearLostTask(ctx context.Context, c *container, s *settings) 
 	s.onHost.RemoveCgroup()
 }
 
-// clearRuntimeState makes the OCI runtime forget the container, if it has not.
-func (b *Backend) clearRuntimeState(ctx context.Context, c *container, s *settings) {
+// clearLeftovers frees what has outlived a container's task: the OCI runtime's state, or a cgroup of which
+// the runtime had no state. The shim takes such a deletion for done (delete in containerd's
+// cmd/containerd-shim-runc-v2/process/init.go).
+func (b *Backend) clearLeftovers(ctx context.Context, c *container, s *settings) {
 	if _, err := os.Lstat(b.runtimeStateDir(c, s)); err == nil {
 		b.undoCreate(ctx, c, s)
 	}
+	s.killProcesses(ctx)
+	s.onHost.RemoveCgroup()
 }
 
 // undoCreate removes all that the OCI runtime has of a container, including a run of it that has outlived

@@ -64,7 +64,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	if err := unmountChildren(c.path(imagesDir)); err != nil {
 		return err
 	}
-	b.clearRuntimeState(ctx, c, s)
+	b.clearLeftovers(ctx, c, s)
 	if _, err := b.api.Records.Delete(ctx, &containersapi.DeleteContainerRequest{ID: c.id}); containerdapi.IgnoreNotFound(err) != nil {
 		return containerdapi.Failure("delete the container from containerd", err)
 	}

@@ -36,6 +36,22 @@ func TestIDThatTheOCIRuntimeKept(t *testing.T) {
 	assert.NoDirExists(t, "/run/containerd/runc/k8s.io/"+removed.ID)
 }
 
+// A daemon's late undoing of an earlier create can take the OCI runtime's state from the next. The task's
+// deletion then succeeds, and frees nothing.
+func TestContainerThatTheOCIRuntimeForgot(t *testing.T) {
+	n := use(t)
+	c := n.RunPod().Start()
+	state := inventory.Glob("/run/containerd/runc/*/"+c.ID, "/run/docker/runtime-runc/*/"+c.ID)
+	require.Len(t, state, 1)
+	require.NoError(t, os.RemoveAll(state[0]))
+	require.NoError(t, unix.Kill(n.pidOf(c), unix.SIGKILL))
+	assert.EqualValues(t, killedCode, c.WaitExit().GetExitCode())
+	c.Remove()
+	for _, cgroup := range inventory.ContainerCgroups() {
+		assert.NotEqual(t, c.ID, filepath.Base(cgroup))
+	}
+}
+
 // The stand-in is a shim that hung as it started: it holds the pod's socket, and never answers.
 func TestShimThatHungAsItStarted(t *testing.T) {
 	testbed.OnlyOn(t, testbed.Containerd, "on Docker the pause container has already made the pod's shim")
