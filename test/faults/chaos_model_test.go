@@ -178,7 +178,7 @@ func (m *podModel) start(c *containerModel) error {
 		return nil
 	case c.quick && code == c.code:
 		return m.checkLog(c, daemonDied())
-	case daemonDied() && code == startErrorCode:
+	case daemonDied() && (code == startErrorCode || code == unknownCode && c.diedInRunc()):
 		m.failedStarts.Add(1)
 	case isLostExit(code) && mayLoseExit():
 		m.lostExits.add(&m.doubleKills)
@@ -187,6 +187,13 @@ func (m *podModel) start(c *containerModel) error {
 	}
 	c.code = status.GetExitCode()
 	return nil
+}
+
+// diedInRunc reports whether runc's init ended before it ran the command. A shim kills `runc start` when its
+// daemon dies, and if that has just opened their FIFO, the init's write to it fails.
+func (c *containerModel) diedInRunc() bool {
+	stdout, stderr := c.Output()
+	return stdout == "" && strings.Contains(stderr, "exec fifo") && strings.Contains(stderr, "broken pipe")
 }
 
 // checkLog counts, against a ceiling, a log that lacks what the container printed as dockerd died.
