@@ -8,7 +8,6 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -55,10 +54,11 @@ func TestSlowShimIsNotReplaced(t *testing.T) {
 	pid, shim := n.taskAndShim(first)
 	thaw := n.freezeProcess(shim)
 	n.fillBacklog(socket)
+	require.NoFileExists(t, stopped.LogPath())
 
 	start := inBackground(func() error { return n.startContainer(n.ctx(), second.ID) })
 	interrupted := inBackground(func() error { return n.startContainer(n.ctx(), stopped.ID) })
-	time.Sleep(time.Second)
+	n.waitUntil("both starts to open their logs", func() bool { return len(inventory.Glob(second.LogPath(), stopped.LogPath())) == 2 })
 	stop := inBackground(func() error { return n.stopContainer(n.ctx(), stopped.ID, 0) })
 	assert.ErrorContains(t, interrupted(), "stopped before its start had finished")
 	thaw()
@@ -104,6 +104,9 @@ func TestGuardLeftByACrashHindersNoStart(t *testing.T) {
 
 // A release that guarded no socket can have left a pod with two shims. The second leaves with its last task.
 func TestSlowStartOutlastsASecondShim(t *testing.T) {
+	if !testbed.IsLatest() {
+		t.Skip("a shim of containerd 1.6 handles no exit during a create, so it cannot leave then")
+	}
 	n := use(t)
 	runtime, cues := n.newScriptedRuntime("--pause=minimal"), n.newCues()
 	first, socket := n.withSharedShim(runtime.runPod)
