@@ -32,6 +32,8 @@ const (
 // containerd collect garbage for BuildKit. They are no pod's, and a snapshot that one held would count.
 var scratchLease = regexp.MustCompile(`^\d+-[\w-]{4}$`)
 
+var objectID = regexp.MustCompile(`[0-9a-f]{64}`)
+
 // Audit returns a check that the node comes back to holding no more than it does now.
 // Items that begin with one of excused are logged, and do not count.
 func Audit(t testing.TB, n *testbed.Node, excused ...string) func() {
@@ -49,12 +51,24 @@ func Audit(t testing.TB, n *testbed.Node, excused ...string) func() {
 				return
 			}
 			if time.Now().After(deadline) {
-				t.Errorf("left behind:\n%s", strings.Join(leaks, "\n"))
+				left := strings.Join(leaks, "\n")
+				t.Errorf("left behind:\n%s\nwhat the logs say of that:\n%s", left, loggedAbout(n, objectID.FindAllString(left, -1)))
 				return
 			}
 			time.Sleep(pause)
 		}
 	}
+}
+
+// loggedAbout finds the history of a leak, which is usually older than the ends of the logs that a failed test prints.
+func loggedAbout(n *testbed.Node, ids []string) string {
+	var found strings.Builder
+	for line := range strings.Lines(n.Server.Log() + n.Containerd.Log()) {
+		if slices.ContainsFunc(ids, func(id string) bool { return strings.Contains(line, id) }) {
+			found.WriteString(line)
+		}
+	}
+	return found.String()
 }
 
 func hasAnyPrefix(text string, prefixes []string) bool {
