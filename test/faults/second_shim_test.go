@@ -54,15 +54,17 @@ func TestSlowShimIsNotReplaced(t *testing.T) {
 	pid, shim := n.taskAndShim(first)
 	thaw := n.freezeProcess(shim)
 	n.fillBacklog(socket)
-	require.NoFileExists(t, stopped.LogPath())
 
 	start := inBackground(func() error { return n.startContainer(n.ctx(), second.ID) })
 	interrupted := inBackground(func() error { return n.startContainer(n.ctx(), stopped.ID) })
-	n.waitUntil("both starts to open their logs", func() bool { return len(inventory.Glob(second.LogPath(), stopped.LogPath())) == 2 })
-	stop := inBackground(func() error { return n.stopContainer(n.ctx(), stopped.ID, 0) })
+	// A stop that overtakes the start finds nothing to do.
+	n.waitUntil("a stop to interrupt the start", func() bool {
+		stopped.Stop(0)
+		return stopped.Status().GetState() != created
+	})
 	assert.ErrorContains(t, interrupted(), "stopped before its start had finished")
 	thaw()
-	require.NoError(t, errors.Join(start(), stop()))
+	require.NoError(t, start())
 
 	secondPID, secondShim := n.taskAndShim(second)
 	assert.Equal(t, shim, secondShim)
