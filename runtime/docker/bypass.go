@@ -10,7 +10,8 @@ package docker
 //	             returns, so that CNI can run meanwhile. Reads a running container's
 //	             OCI spec for a verbose status, and sees whether the CRI plugin is on.
 //	exit*        Saves each exit event, and corrects an exit code that dockerd      all
-//	             lost when it was killed, or made up for a slow shim.
+//	             lost when it was killed, or made up for a slow shim. Finds
+//	             an exit that dockerd missed when containerd restarted.
 //	processes    Kills the OCI runtime, because a start cannot be cancelled; what   all
 //	             a killed dockerd has forgotten; orphans* that hold it up; and a
 //	             container to be removed, which is quicker than a request.

@@ -2,6 +2,7 @@ package docker
 
 import (
 	"context"
+	"syscall"
 	"time"
 
 	"github.com/containerd/containerd/api/types/task"
@@ -21,6 +22,10 @@ const (
 	// startLag is how much later than the process's own start an older Docker may record it
 	// (https://github.com/moby/moby/issues/45445).
 	startLag = 5 * time.Second
+	// exitMissedAfter spares a request about an exit that Docker is just handling.
+	exitMissedAfter = 2 * time.Second
+	// missedExitLimit is longer than Docker takes to answer a kill, and shorter than the time between two lists.
+	missedExitLimit = 20 * time.Second
 )
 
 // A taskExit is an exit as Docker's containerd reported it. It is stored state. dockerd deletes a task
@@ -102,4 +107,30 @@ func (d *daemon) awaitExit(ctx context.Context, id string) *taskExit {
 		return nil
 	}
 	return &taskExit{Code: int32(process.GetExitStatus()), At: process.GetExitedAt().AsTime()}
+}
+
+// lookForMissedExit is for a container that Docker lists as running, and does not wait.
+//
+// After containerd's restart dockerd takes a moment to subscribe again, and never learns of an exit in between
+// (processEventStream in moby's daemon/internal/libcontainerd/remote/client.go). A request to kill the
+// container makes it find out.
+func (b *Backend) lookForMissedExit(ctx context.Context, id string) {
+	d, err := b.daemon()
+	cached := b.containers.peek(id)
+	if err != nil || d.containerd == nil || cached == nil || host.Alive(int(cached.hostPID.Load()), id) {
+		return
+	}
+	go func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), missedExitLimit)
+		defer cancel()
+		process, _ := d.containerd.Process(ctx, id, "") // The next list looks again.
+		exit := taskExit{Code: int32(process.GetExitStatus()), At: process.GetExitedAt().AsTime()}
+		if process.GetStatus() != task.Status_STOPPED || time.Since(exit.At) < exitMissedAfter {
+			return
+		}
+		cached.saveExit(exit)
+		if err := b.Signal(ctx, backend.Ref{ID: id}, syscall.SIGKILL); err != nil {
+			logrus.WithError(err).WithField("container", id).Warn("Docker still takes an exited container for running")
+		}
+	}()
 }

@@ -69,6 +69,7 @@ func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
 			listed[i].Phase = backend.Created
 		case container.StateRunning, container.StatePaused, container.StateRestarting:
 			listed[i].Phase = backend.Running
+			b.lookForMissedExit(ctx, summary.ID)
 		}
 	}
 	return listed, nil

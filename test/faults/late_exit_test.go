@@ -33,6 +33,24 @@ func TestStopInterruptsAnExecThatHangsInTheRuntime(t *testing.T) {
 	assert.EqualValues(t, 3, c.WaitExit().GetExitCode())
 }
 
+// A frozen dockerd stands for one that has yet to subscribe to its restarted containerd.
+func TestExitThatDockerMissed(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Docker, "only dockerd stands between containerd's events and the server")
+	n := use(t)
+	cues := n.newCues()
+	c := n.RunPod().Start(cues.script("await go; echo last; exit 3"))
+	n.Dockerd.Freeze()
+	n.Containerd.Kill()
+	n.Containerd.Start()
+	cues.signal("go")
+	n.waitUntil("the task to end", func() bool { return regexp.MustCompile(c.ID + `.*STOPPED`).MatchString(n.Ctr("tasks", "list")) })
+	time.Sleep(time.Second) // For the event to pass.
+	n.Dockerd.Thaw()
+	n.WaitReady()
+	assert.EqualValues(t, 3, c.WaitExit().GetExitCode())
+	assert.Equal(t, "last\n", stdoutOf(c))
+}
+
 // Docker, asked to signal a process that is gone, waits 10 s for the exit and then makes one up, with code 0.
 func TestExitThatTheShimHoldsBackKeepsItsCode(t *testing.T) {
 	n := use(t)
