@@ -16,9 +16,7 @@ import (
 func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 	starting := host.Container{ID: cmp.Or(ref.ID, ref.Key)}
 	if c := b.tracked(starting.ID); c != nil {
-		if stop := c.stopCreating.Load(); stop != nil {
-			(*stop)()
-		}
+		c.createRetry.Stop()
 		if s := c.cached().settings; s != nil && !s.sandboxed {
 			starting = s.onHost
 		}

@@ -19,6 +19,7 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
+	"github.com/criserver/criserver/internal/host/shim"
 	"github.com/criserver/criserver/internal/spec/ocispec"
 	"github.com/criserver/criserver/internal/state"
 )
@@ -69,8 +70,8 @@ type container struct {
 	wait atomic.Pointer[exitWait]
 	// input is set once the stdin of a sandboxed container is being held open.
 	input atomic.Pointer[heldInput]
-	// stopCreating ends the waits and retries of the latest start.
-	stopCreating atomic.Pointer[context.CancelFunc]
+	// createRetry is stopped by AbortStart.
+	createRetry shim.CreateRetry
 
 	mu sync.Mutex
 	cache

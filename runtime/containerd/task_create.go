@@ -3,14 +3,12 @@ package containerd
 import (
 	"context"
 	"errors"
-	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/v2/core/mount"
 
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/containerdapi"
-	"github.com/criserver/criserver/internal/host/poll"
 	"github.com/criserver/criserver/internal/host/shim"
 )
 
@@ -20,8 +18,6 @@ const (
 	// oldBundleTries lasts longer than kubelet waits for a start. It ends the wait for a bundle that will never go.
 	oldBundleTries = 150
 )
-
-var createPace = poll.Pace{First: 10 * time.Millisecond, Longest: time.Second}
 
 // createTask tries again while it meets what an interrupted create has left. AbortStart ends the waits
 // between tries, but never a request that is under way.
@@ -39,13 +35,10 @@ func (b *Backend) createTask(ctx context.Context, c *container, s *settings, roo
 	default:
 		request.Stdout, request.Stderr = c.path(stdoutSpool), c.path(stderrSpool)
 	}
-	waiting, stop := context.WithCancel(ctx)
-	defer stop()
-	c.stopCreating.Store(&stop)
 	var reply *tasksapi.CreateTaskResponse
 	var err error
 	tries := 0
-	_ = createPace.Until(waiting, func() (done bool) {
+	c.createRetry.Until(ctx, func(waiting context.Context) (done bool) {
 		leave, blocked := b.shims.enterCreate(waiting, s.podID, c.id, func() bool { return b.api.Shim(s.podID).Listening(ctx) })
 		if blocked != nil {
 			err = errors.New("another container of the pod is still being started or deleted")

@@ -40,9 +40,7 @@ func (b *Backend) AbortStart(ctx context.Context, ref backend.Ref) {
 	ids, _ := b.daemonIDs(ctx, ref) // The core calls again.
 	for _, id := range ids {
 		if cached := b.containers.peek(id); cached != nil {
-			if stop := cached.stopStarting.Load(); stop != nil {
-				(*stop)()
-			}
+			cached.createRetry.Stop()
 		}
 		loadInfo(ref).onHost(id).AbortStart(ctx)
 	}

@@ -1,9 +1,10 @@
 package docker
 
 import (
-	"context"
 	"sync"
 	"sync/atomic"
+
+	"github.com/criserver/criserver/internal/host/shim"
 )
 
 // A cachedContainer spares requests about one container. All of it may be lost at any time.
@@ -17,8 +18,8 @@ type cachedContainer struct {
 	layerDir atomic.Pointer[string]
 	// onCreated is told the PID when containerd has created the process, which is before Docker starts it.
 	onCreated atomic.Pointer[func(pid int)]
-	// stopStarting ends the retries of a start that is under way.
-	stopStarting atomic.Pointer[context.CancelFunc]
+	// createRetry is stopped by AbortStart.
+	createRetry shim.CreateRetry
 
 	// dirMu guards dir, where an exit event is saved. dir is empty once the container is removed, so that
 	// a late event writes nothing into a directory that the core is deleting.

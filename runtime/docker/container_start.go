@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"syscall"
-	"time"
 
 	"github.com/docker/docker/api/types/container"
 
@@ -12,14 +11,11 @@ import (
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
-	"github.com/criserver/criserver/internal/host/poll"
 	"github.com/criserver/criserver/internal/host/shim"
 )
 
 // mostDepartures is how often one start may lose its shim.
 const mostDepartures = 15
-
-var startPace = poll.Pace{First: 10 * time.Millisecond, Longest: time.Second}
 
 // StartTask implements backend.Tasks. It calls created when Docker's containerd tells of the process.
 func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
@@ -54,12 +50,8 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 // start tries again while the task's create fails to reach the pod's shim, since nothing has run by then.
 // AbortStart ends the waits between tries.
 func (d *daemon) start(ctx context.Context, ref backend.Ref, cached *cachedContainer) (err error) {
-	waiting, stop := context.WithCancel(ctx)
-	defer stop()
-	cached.stopStarting.Store(&stop)
-	defer cached.stopStarting.Store(nil)
 	info, departures := loadInfo(ref), 0
-	_ = startPace.Until(waiting, func() (done bool) {
+	cached.createRetry.Until(ctx, func(context.Context) (done bool) {
 		defer d.guardShim(ctx, info)()
 		err = tell(d, "container_start", func() error { return d.api.ContainerStart(ctx, ref.ID, container.StartOptions{}) })
 		if metDepartingShim(err) && departures < mostDepartures {

@@ -19,13 +19,13 @@ import (
 const shimSockets = "/run/containerd/s"
 
 // withSharedShim starts the first container of the node's only pod, and returns the socket of its shim.
-func (n node) withSharedShim(runPod func() *testbed.Pod, options ...testbed.ContainerOption) (first *testbed.Container, socket string) {
+func (n node) withSharedShim(runPod func() *testbed.Pod) (first *testbed.Container, socket string) {
 	n.t.Helper()
 	if n.DockerAPIBefore(43) {
 		n.t.Skip("before Docker 24 each container has a shim of its own")
 	}
 	before := inventory.Glob(shimSockets + "/*")
-	first = runPod().Start(options...)
+	first = runPod().Start()
 	sockets := slices.DeleteFunc(inventory.Glob(shimSockets+"/*"), func(socket string) bool { return slices.Contains(before, socket) })
 	require.Len(n.t, sockets, 1)
 	return first, sockets[0]
