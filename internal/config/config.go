@@ -57,6 +57,10 @@ type Config struct {
 	DockerEndpoint  string
 	DockerSpoolSize int64
 
+	AdoptPods          bool
+	CRIDockerdEndpoint string
+	CRIDockerdRoot     string
+
 	ContainerdEndpoint    string
 	ContainerdNamespace   string
 	ContainerdSnapshotter string
@@ -124,6 +128,8 @@ func Default() *Config {
 		RunDirectory:         "/run/criserver",
 		DockerEndpoint:       "unix:///var/run/docker.sock",
 		DockerSpoolSize:      64 << 20,
+		CRIDockerdEndpoint:   "unix:///var/run/cri-dockerd.sock",
+		CRIDockerdRoot:       "/var/lib/cri-dockerd",
 		ContainerdEndpoint:   "unix:///run/containerd/containerd.sock",
 		ContainerdNamespace:  "k8s.io",
 		ContainerdHostsDirs:  []string{"/etc/containerd/certs.d"},

@@ -265,13 +265,13 @@ func TestCRIDockerdCommandLine(t *testing.T) {
 		"--container-runtime-endpoint", "fd://", "--network-plugin=cni", "--cni-bin-dir=/opt/a,/opt/b", "--cni-conf-dir=/conf",
 		"--cni-cache-dir=/cache", "--docker-endpoint=unix:///d.sock", "--image-pull-progress-deadline=5m", "--log-level=fatal",
 		"--pod-cidr=10.244.0.0/16", "--pod-infra-container-image=example.com/pause:3.9", "--streaming-bind-addr=10.0.0.7",
-		"--cri-dockerd-root-directory=/var/lib/cri-dockerd", "--hairpin-mode", "hairpin-veth", "--ipv6-dual-stack",
+		"--cri-dockerd-root-directory=/data/cri-dockerd", "--hairpin-mode", "hairpin-veth", "--ipv6-dual-stack",
 		"--network-plugin-mtu=1400", "--runtime-cgroups=/system.slice", "--runtime-request-timeout=4m")
 
 	want := Default()
 	want.Endpoint, want.DockerEndpoint, want.StreamingAddress = Inherited, "unix:///d.sock", "10.0.0.7:0"
 	want.CNIBinDirs, want.CNIConfDir, want.CNICacheDir = []string{"/opt/a", "/opt/b"}, "/conf", "/cache"
-	want.PullProgressDeadline, want.LogLevel = 5*time.Minute, "fatal"
+	want.PullProgressDeadline, want.LogLevel, want.CRIDockerdRoot = 5*time.Minute, "fatal", "/data/cri-dockerd"
 	want.PodCIDRs, want.PauseImage = []string{"10.244.0.0/16"}, "example.com/pause:3.9"
 	assert.Equal(t, printed(t, want), printed(t, config))
 
@@ -281,13 +281,19 @@ func TestCRIDockerdCommandLine(t *testing.T) {
 		ignored = append(ignored, flag)
 	}
 	assert.Equal(t, []string{
-		"--cri-dockerd-root-directory", "--hairpin-mode", "--ipv6-dual-stack", "--network-plugin-mtu", "--runtime-cgroups", "--runtime-request-timeout",
+		"--hairpin-mode", "--ipv6-dual-stack", "--network-plugin-mtu", "--runtime-cgroups", "--runtime-request-timeout",
 	}, ignored)
 
 	for _, plugin := range []string{"kubenet", ""} {
 		_, err := load(t, "", "--network-plugin="+plugin)
 		assert.ErrorContains(t, err, "bridge, host-local and portmap plugins in --cni-conf-dir")
 	}
+}
+
+func TestOnlyDockerAdoptsPods(t *testing.T) {
+	assert.True(t, mustLoad(t, "adopt-pods: true").AdoptPods)
+	_, err := load(t, "adopt-pods: true", "--backend=containerd")
+	assert.ErrorContains(t, err, "only the docker backend can adopt them")
 }
 
 func TestExampleFileShowsEveryDefault(t *testing.T) {

@@ -14,6 +14,9 @@ func (c *Config) flags() *pflag.FlagSet {
 
 	flags.Var(text(&c.DockerEndpoint, "socket", parseSocket), "docker-endpoint", "Docker's local socket; DOCKER_HOST replaces the default")
 	flags.Var(&scalar[int64]{&c.DockerSpoolSize, "size", parseSpoolSize, formatSize}, "docker-log-spool-size", "output that Docker keeps for each container while criserver is down")
+	boolVar(flags, &c.AdoptPods, "adopt-pods", "take over the pods of a cri-dockerd that has stopped, without restarting them")
+	flags.Var(text(&c.CRIDockerdEndpoint, "socket", parseSocket), "cri-dockerd-endpoint", "cri-dockerd's socket; no pod is adopted while it answers")
+	flags.Var(text(&c.CRIDockerdRoot, pathType, optional(parsePath)), "cri-dockerd-root-directory", "directory of cri-dockerd's checkpoints, from which an adopted pod's is removed with it")
 
 	flags.Var(text(&c.ContainerdEndpoint, "socket", parseSocket), "containerd-endpoint", "containerd's socket")
 	flags.Var(text(&c.ContainerdNamespace, "name", parseName), "containerd-namespace", "containerd namespace for images and containers")
@@ -38,7 +41,7 @@ func (c *Config) flags() *pflag.FlagSet {
 	flags.Var(choice(&c.Pause, PauseAuto, PauseAlways, PauseMinimal), "pause", "when a pod on containerd gets a pause container: auto (once it runs), always (first) or minimal (only if it needs one)")
 	boolVar(flags, &c.CreateMissingHostPaths, "create-missing-host-paths", "create a mount's missing host path as a directory wherever it is, instead of refusing it")
 	flags.Var(paths(&c.CreateHostPathsUnder), "create-host-paths-under", "trees in which a mount's missing host path is created as a directory; empty is none")
-	boolVar(flags, &c.AllowOtherCRIPods, "allow-other-cri-pods", "be ready even while another CRI server has pods on the daemon")
+	boolVar(flags, &c.AllowOtherCRIPods, "allow-other-cri-pods", "be ready even while another CRI server has pods on this node")
 	flags.Var(paths(&c.CDISpecDirs), "cdi-spec-dirs", "directories of CDI device specs")
 	flags.Var(&list{target: &c.DefaultUlimits, kind: "limits", parse: parseUlimit, key: ulimitName}, "default-ulimits", "resource limits of every container, as NAME=SOFT:HARD (default: the daemon's own)")
 	boolVar(flags, &c.DeviceOwnershipFromSecurityContext, "device-ownership-from-security-context", "give a container's devices to its runAsUser and runAsGroup")
@@ -62,11 +65,12 @@ func (c *Config) flags() *pflag.FlagSet {
 	return flags
 }
 
-// usedOnlyBy lists, for each backend, the settings that the other one ignores.
+// usedOnlyBy lists, for each backend, the settings that the other one ignores. Both use both daemons' sockets,
+// to look for another CRI server's pods.
 var usedOnlyBy = map[string][]string{
-	Docker: {"docker-endpoint", "docker-log-spool-size"},
+	Docker: {"docker-log-spool-size", "cri-dockerd-endpoint", "cri-dockerd-root-directory"},
 	Containerd: {
-		"containerd-endpoint", "containerd-namespace", "containerd-snapshotter", "containerd-hosts-dir", "containerd-volatile-layers",
+		"containerd-namespace", "containerd-snapshotter", "containerd-hosts-dir", "containerd-volatile-layers",
 		"nri-socket", "discard-unpacked-layers",
 	},
 }

@@ -14,7 +14,6 @@ var ignoredFlags = []struct {
 	isBool bool
 	reason string
 }{
-	{"cri-dockerd-root-directory", false, "criserver keeps its own state, in --root-directory"},
 	{"hairpin-mode", false, `set "hairpinMode" in the CNI configuration`},
 	{"ipv6-dual-stack", true, "every address of a pod is always reported"},
 	{"network-plugin-mtu", false, `set "mtu" in the CNI configuration`},

@@ -19,6 +19,9 @@ func (l *loading) review() (err error) {
 	if config.Backend == Docker && config.NRISocket != "" {
 		return l.refuse("nri-socket", errors.New("NRI plugins need the containerd backend"))
 	}
+	if config.Backend == Containerd && config.AdoptPods {
+		return l.refuse("adopt-pods", errors.New("cri-dockerd's pods run on Docker, and only the docker backend can adopt them (criserver migrate restarts them on containerd)"))
+	}
 	if len(config.CNIBinDirs) == 0 {
 		return l.refuse("cni-bin-dir", errors.New("name at least one directory"))
 	}

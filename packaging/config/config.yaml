@@ -13,6 +13,10 @@
 # Docker only.
 #docker-endpoint: unix:///var/run/docker.sock
 #docker-log-spool-size: 64Mi
+# Take over the running pods of a cri-dockerd that has stopped.
+#adopt-pods: false
+#cri-dockerd-endpoint: unix:///var/run/cri-dockerd.sock
+#cri-dockerd-root-directory: /var/lib/cri-dockerd
 
 # containerd only.
 #containerd-endpoint: unix:///run/containerd/containerd.sock
