@@ -4,11 +4,10 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"slices"
 
 	"github.com/containernetworking/cni/libcni"
-	"github.com/containernetworking/cni/pkg/types"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/criserver/criserver/internal/cniresult"
 )
 
 // Add attaches a pod and returns its addresses, in the plugins' order. After an error, call Del.
@@ -24,7 +23,7 @@ func (c *CNI) Add(ctx context.Context, attachment *Attachment) (ips []string, er
 	err = c.invoke(ctx, "add", func(ctx context.Context) error {
 		result, err := libcni.NewCNIConfigWithCacheDir(c.options.BinDirs, c.options.CacheDir, runner).AddNetworkList(ctx, list, call)
 		if err == nil {
-			ips, err = podIPs(result, attachment.Interface)
+			ips, err = cniresult.PodIPs(result, attachment.Interface)
 		}
 		return err
 	})
@@ -52,30 +51,4 @@ func (a *Attachment) decode() (*libcni.NetworkConfigList, *libcni.RuntimeConf, e
 		}
 	}
 	return list, call, nil
-}
-
-// podIPs picks the addresses of the pod's own interface. Some plugins tie theirs to no interface.
-func podIPs(result types.Result, name string) ([]string, error) {
-	converted, err := types100.NewResultFromResult(result)
-	if err != nil {
-		return nil, fmt.Errorf("read the plugins' result: %w", err)
-	}
-	var ips []string
-	for _, ip := range converted.IPs {
-		if ip == nil || ip.Address.IP == nil {
-			continue
-		}
-		if i := ip.Interface; i != nil && *i >= 0 && *i < len(converted.Interfaces) {
-			if owner := converted.Interfaces[*i]; owner != nil && owner.Name != name {
-				continue
-			}
-		}
-		if address := ip.Address.IP.String(); !slices.Contains(ips, address) {
-			ips = append(ips, address)
-		}
-	}
-	if len(ips) == 0 {
-		return nil, fmt.Errorf("the plugins gave %s no IP address", name)
-	}
-	return ips, nil
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/cniconf"
+	"github.com/criserver/criserver/internal/cniresult"
 )
 
 // fallBack decides what follows when the saved chain's plugin at index fails DEL. It returns nil if
@@ -199,7 +200,7 @@ func sameSettings(a, b *libcni.PluginConfig, ignored ...string) bool {
 func (d *detachment) log(failure error) *logrus.Entry {
 	entry := logrus.WithField("pod", d.call.ContainerID).WithError(failure)
 	if d.result != nil {
-		ips, _ := podIPs(d.result, d.call.IfName)
+		ips, _ := cniresult.PodIPs(d.result, d.call.IfName)
 		entry = entry.WithField("ips", ips)
 	}
 	return entry

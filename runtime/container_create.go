@@ -14,9 +14,9 @@ import (
 )
 
 // CreateContainer creates a container in a ready pod. Of the request's sandbox_config it reads only
-// privileged, and takes the rest from the pod's own record.
+// privileged and an adopted pod's log directory, and takes the rest from the pod's own record.
 func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*runtimeapi.CreateContainerResponse, error) {
-	p, err := s.admitContainer(request)
+	p, err := s.admitContainer(ctx, request)
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +33,7 @@ func (s *Service) CreateContainer(ctx context.Context, request *runtimeapi.Creat
 }
 
 // admitContainer refuses, before any side effect, a request that is wrong or whose pod is not ready.
-func (s *Service) admitContainer(request *runtimeapi.CreateContainerRequest) (*pod, error) {
+func (s *Service) admitContainer(ctx context.Context, request *runtimeapi.CreateContainerRequest) (*pod, error) {
 	if err := validate.Container(request.GetConfig()); err != nil {
 		return nil, err
 	}
@@ -42,6 +42,9 @@ func (s *Service) admitContainer(request *runtimeapi.CreateContainerRequest) (*p
 		return nil, err
 	}
 	if err := p.ready(); err != nil {
+		return nil, err
+	}
+	if err := s.learnLogDirectory(ctx, p, request.GetSandboxConfig()); err != nil {
 		return nil, err
 	}
 	return p, validate.ContainerInPod(request, p.View().GetConfig())

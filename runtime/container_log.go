@@ -26,7 +26,13 @@ func (s *Service) openLog(c *container) error {
 		return nil
 	}
 	v, ref := c.View(), s.ref(c)
-	follower, err := s.system.followLog(s.backend.Spool(ref), v.GetLogDirectory(), v.GetLogPath(), filepath.Join(ref.Dir, cursorFile))
+	var follower logFollower
+	var err error
+	if v.GetAdopted() {
+		follower, err = linkLog(v)
+	} else {
+		follower, err = s.system.followLog(s.backend.Spool(ref), v.GetLogDirectory(), v.GetLogPath(), filepath.Join(ref.Dir, cursorFile))
+	}
 	if err != nil {
 		return fmt.Errorf("open the log of container %s: %w", v.GetId(), err)
 	}

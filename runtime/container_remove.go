@@ -37,6 +37,7 @@ func (s *Service) teardownContainer(ctx context.Context, c *container) error {
 	if err := s.backend.Remove(ctx, s.ref(c)); err != nil {
 		return fmt.Errorf("remove container %s: %w", v.GetId(), err)
 	}
+	unlinkLog(v)
 	return nil
 }
 

@@ -3,7 +3,6 @@ package runtime
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"strings"
 
@@ -16,8 +15,6 @@ const (
 	// kubeletAPIVersion is the constant that every CRI v1 server answers with.
 	kubeletAPIVersion = "0.1.0"
 	criVersion        = "v1"
-	// namedOthers keeps a condition's message readable.
-	namedOthers = 5
 )
 
 // Version answers from saved facts while the daemon is away.
@@ -36,19 +33,16 @@ func (s *Service) Ready() error {
 }
 
 func (s *Service) readiness() (reason string, err error) {
+	if err := s.adoption.waiting.Load(); err != nil {
+		return reasonOtherPods, *err
+	}
 	if err := s.daemon.Err(); err != nil {
 		return "DaemonUnavailable", err
 	}
-	others := s.otherPods.Load()
-	if others == nil || len(*others) == 0 {
-		return "", nil
+	if err := s.otherPodsError(); err != nil {
+		return reasonOtherPods, err
 	}
-	names := strings.Join((*others)[:min(len(*others), namedOthers)], ", ")
-	if more := len(*others) - namedOthers; more > 0 {
-		names += fmt.Sprintf(" and %d more", more)
-	}
-	return "OtherCRIServerHasPods", fmt.Errorf("another CRI server's pod containers are running on %s, and kubelet would start them a second time: %s "+
-		"(remove them through that server with `crictl rmp --all --force`, or start with --allow-other-cri-pods)", s.traits.Name, names)
+	return "", nil
 }
 
 // Status reports trouble as a false condition, never as an error.

@@ -52,6 +52,9 @@ func (s *Service) admitPod(request *runtimeapi.RunPodSandboxRequest) error {
 	if err := s.daemon.Err(); err != nil {
 		return err
 	}
+	if err := s.refuseSecondCopy(config.GetMetadata()); err != nil {
+		return err
+	}
 	if _, err := s.resolver.Handler(request.GetRuntimeHandler(), config); err != nil || hostNetwork {
 		return err
 	}
@@ -87,7 +90,6 @@ func (s *Service) buildPod(ctx context.Context, attempt *lifecycle.Attempt, requ
 func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest string) (*statev1.Pod, error) {
 	config, key := request.GetConfig(), state.NewKey()
 	security := config.GetLinux().GetSecurityContext()
-	options := security.GetNamespaceOptions()
 	nodeName, err := os.Hostname()
 	if err != nil {
 		return nil, err
@@ -98,20 +100,8 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	}
 	record := &statev1.Pod{
 		Key: key, CreatedAt: now(), BootId: s.system.bootID, Config: config, Handler: request.GetRuntimeHandler(), RequestDigest: digest,
-		CgroupDriver: s.node.saved.Load().GetCgroupDriver(), Hostname: cmp.Or(config.GetHostname(), nodeName), Namespaces: s.namespacePaths(key),
+		CgroupDriver: s.node.saved.Load().GetCgroupDriver(), Hostname: cmp.Or(config.GetHostname(), nodeName), Namespaces: s.ownNamespaces(key, config),
 		Runtime: keepRuntime(handler),
-	}
-	if options.GetNetwork() == nodeMode {
-		record.Namespaces.Net = ""
-		if config.GetHostname() == "" {
-			record.Namespaces.Uts = ""
-		}
-	}
-	if options.GetIpc() == nodeMode {
-		record.Namespaces.Ipc = ""
-	}
-	if !validate.OwnUserNamespace(options) {
-		record.Namespaces.User = ""
 	}
 	s.sandbox.plan(record)
 	if record.CgroupParent, err = spec.CgroupParent(record.CgroupDriver, config.GetLinux().GetCgroupParent()); err != nil {
@@ -120,6 +110,24 @@ func (s *Service) podRecord(request *runtimeapi.RunPodSandboxRequest, digest str
 	labels, err := s.resolver.Confine.SELinux.PodLabels(security.GetSelinuxOptions())
 	record.ProcessLabel, record.MountLabel = labels.Process, labels.Mount
 	return record, err
+}
+
+// ownNamespaces returns the paths of the namespaces that a pod does not share with the node.
+func (s *Service) ownNamespaces(key string, config *runtimeapi.PodSandboxConfig) *statev1.Namespaces {
+	paths, options := s.namespacePaths(key), config.GetLinux().GetSecurityContext().GetNamespaceOptions()
+	if options.GetNetwork() == nodeMode {
+		paths.Net = ""
+		if config.GetHostname() == "" {
+			paths.Uts = ""
+		}
+	}
+	if options.GetIpc() == nodeMode {
+		paths.Ipc = ""
+	}
+	if !validate.OwnUserNamespace(options) {
+		paths.User = ""
+	}
+	return paths
 }
 
 func (s *Service) commitPod(_ context.Context, p *pod) error {

@@ -106,6 +106,9 @@ func (s *Service) teardownPod(ctx context.Context, p *pod) error {
 			return err
 		}
 	}
+	if err := s.releaseAdopted(ctx, p); err != nil {
+		return err
+	}
 	s.backend.ReleasePod(ctx, p.Key())
 	return nil
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sirupsen/logrus"
+
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -24,14 +26,18 @@ func (s *Service) reconcile(ctx context.Context, justConnected bool) error {
 		return err
 	}
 	defer unlock()
+	if err := s.adoptPods(ctx); err != nil && !s.reconciled.Load() {
+		return err
+	} else if err != nil && ctx.Err() == nil {
+		logrus.WithError(err).Warn("Will try again to adopt cri-dockerd's pods")
+	}
 	limited, cancel := context.WithTimeout(ctx, supervisorLimit)
 	defer cancel()
 	listed, err := s.backend.List(limited)
 	if err != nil {
 		return fmt.Errorf("list containers: %w", err)
 	}
-	checks := s.adoptOrphans(limited, listed, !s.reconciled)
-	s.reconciled = true
+	checks := s.adoptOrphans(limited, listed, !s.reconciled.Swap(true))
 
 	phases := make(map[string]backend.Phase, len(listed))
 	for _, item := range listed {
@@ -41,7 +47,7 @@ func (s *Service) reconcile(ctx context.Context, justConnected bool) error {
 		if s.podUnsettled(p, phases, justConnected) {
 			checks = append(checks, func() { s.checkPod(p) })
 		}
-		if _, listed := phases[p.Key()]; listed && p.View().GetPhase() == statev1.Pod_STOPPED {
+		if _, listed := phases[p.Key()]; listed && p.View().GetPhase() == statev1.Pod_STOPPED && !p.View().GetAdopted() {
 			checks = append(checks, func() { s.removeStrayPause(p) })
 		}
 		// A daemon may get to a crashed server's exec only after we have looked, so the next pass looks again.

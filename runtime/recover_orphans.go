@@ -21,6 +21,7 @@ import (
 // create, and the jobs returned remove it. The first reconcile, beside which no call runs, asks
 // the daemon nothing, so no stuck container can leave the first lists incomplete.
 func (s *Service) adoptOrphans(ctx context.Context, listed []backend.Listed, first bool) (jobs []func()) {
+	s.forgetLostAdoptions(listed)
 	// Pause containers come first: they hold a pod's ID.
 	slices.SortStableFunc(listed, func(a, b backend.Listed) int {
 		return cmp.Compare(b.Labels[backend.LabelRole], a.Labels[backend.LabelRole])

@@ -35,13 +35,19 @@ func (s *Service) load() error {
 		return fmt.Errorf("%s holds pods that run on %s: remove them with --backend %[2]s first, or choose another --root-directory", s.store.Root(), saved)
 	}
 	s.restoreNode(node)
+	if pods, containers, err = s.undoAdoptions(pods, containers); err != nil {
+		return err
+	}
 
 	used := map[string]bool{}
 	for _, record := range containers {
 		used[record.GetPodKey()] = true
 	}
 	for _, record := range pods {
-		s.restorePod(record, used[record.GetKey()])
+		if record.GetPhase() == statev1.Pod_READY && record.GetBootId() != s.system.bootID {
+			record.Phase = statev1.Pod_BROKEN
+		}
+		s.restorePod(newPod(record), used[record.GetKey()])
 	}
 	s.lost = lostRecords{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers), podless: map[string]*statev1.Container{}}
 	for _, record := range containers {
@@ -71,13 +77,10 @@ func (s *Service) resumeLogs() {
 }
 
 // restorePod takes up a record. used says whether the pod has containers, which shows that its ID was delivered.
-func (s *Service) restorePod(record *statev1.Pod, used bool) {
-	if record.GetPhase() == statev1.Pod_READY && record.GetBootId() != s.system.bootID {
-		record.Phase = statev1.Pod_BROKEN
-	}
-	p := newPod(record)
-	p.View().selinux().Reserve()
-	s.pods.Restore(p, used || record.GetPhase() != statev1.Pod_READY)
+func (s *Service) restorePod(p *pod, used bool) {
+	v := p.View()
+	v.selinux().Reserve()
+	s.pods.Restore(p, used || v.GetPhase() != statev1.Pod_READY)
 }
 
 func (s *Service) restoreContainer(p *pod, record *statev1.Container) {

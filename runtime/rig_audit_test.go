@@ -49,8 +49,8 @@ func savedRecord[R proto.Message](dir string, record R) (_ R, found bool) {
 }
 
 func (s *server) assertSaved(what string, names func(*statev1.Pod) bool) {
-	found := slices.ContainsFunc(s.pods.All(), func(p *pod) bool {
-		record, found := savedRecord(s.store.Pods.Dir(p.Key()), &statev1.Pod{})
+	found := slices.ContainsFunc(namesIn(s.store.Pods.Dir("")), func(key string) bool {
+		record, found := savedRecord(s.store.Pods.Dir(key), &statev1.Pod{})
 		return found && names(record)
 	})
 	assert.True(s.rig.t, found || s.crashed.Load(), "%s is not on disk before its side effect", what)
@@ -88,6 +88,7 @@ func (r *rig) audit() {
 		podKeys = append(podKeys, p.Key())
 		require.Contains(r.t, []statev1.Pod_Phase{statev1.Pod_READY, statev1.Pod_BROKEN, statev1.Pod_STOPPED}, v.GetPhase())
 		if v.GetPhase() == statev1.Pod_STOPPED {
+			delete(inDaemon, v.GetPauseId()) // cri-dockerd keeps a pause container until the pod's removal.
 			assert.Empty(r.t, v.GetIps())
 			assert.False(r.t, slices.ContainsFunc(p.containers(), func(c *container) bool { return c.View().live() }), "a stopped pod has a process")
 			continue
@@ -103,7 +104,9 @@ func (r *rig) audit() {
 			assert.Equal(r.t, v.GetPhase() == statev1.Pod_READY, inDaemon[v.GetPauseId()].State.Phase == backend.Running, "a pod is ready while its pause container runs")
 		}
 		// Half of a pause container may stay while the record names it. Its next use, or the pod's stop, removes it.
-		maps.DeleteFunc(inDaemon, func(_ string, c fake.Container) bool { return v.GetHasPause() && c.Labels[backend.LabelKey] == p.Key() })
+		maps.DeleteFunc(inDaemon, func(_ string, c fake.Container) bool {
+			return v.GetHasPause() && (c.Labels[backend.LabelKey] == p.Key() || v.GetAdopted() && c.ID == p.Key())
+		})
 	}
 
 	var live int64

@@ -17,6 +17,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/fake"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/internal/state"
@@ -40,11 +41,14 @@ type fakeNode struct {
 	oomKills, removedCgroups map[string]bool
 	parentKills              uint64
 	oomScores                map[string]int64
+	// oldPods are cri-dockerd's, by ID, and oldServerRuns is set until that has stopped.
+	oldPods       map[string]*cridockerd.Pod
+	oldServerRuns bool
 }
 
 func newFakeNode(daemon *fake.Daemon) *fakeNode {
 	return &fakeNode{
-		daemon: daemon, mounts: map[string]bool{}, leases: map[string]string{},
+		daemon: daemon, mounts: map[string]bool{}, leases: map[string]string{}, oldPods: map[string]*cridockerd.Pod{},
 		oomKills: map[string]bool{}, removedCgroups: map[string]bool{}, oomScores: map[string]int64{},
 	}
 }
@@ -98,7 +102,7 @@ func (n *fakeNode) system(s *server, store *state.Store) system {
 	var bootID string
 	n.with(func() { bootID = fmt.Sprint("boot-", n.boots) })
 	return system{
-		bootID: bootID, cni: fakeCNI{s},
+		bootID: bootID, cni: fakeCNI{s}, criDockerd: fakeCRIDockerd{s},
 		pods: steppedRecords[*statev1.Pod]{s, "Pod", store.Pods}, containers: steppedRecords[*statev1.Container]{s, "Container", store.Containers},
 		followLog: func(crilog.Source, string, string, string) (logFollower, error) {
 			if err := s.step(background, "OpenLog", func() error { return nil }); err != nil {

@@ -6,6 +6,7 @@
 package runtime
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/criserver/criserver/image"
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/connection"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/host/stats"
 	"github.com/criserver/criserver/internal/lifecycle"
@@ -57,6 +59,11 @@ type Options struct {
 	LatePause bool
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
+	// OtherDaemon names the pod containers that run on the daemon which is not the backend's. It may be nil.
+	OtherDaemon func(context.Context) ([]string, error)
+	// CRIDockerd is needed where pods are adopted, or ever were. AdoptPods needs a backend.Adopter.
+	CRIDockerd *cridockerd.Node
+	AdoptPods  bool
 	// NRISocket switches NRI on.
 	NRISocket string
 	// CDISpecDirs describe the devices that NRI plugins add.
@@ -87,6 +94,7 @@ type Service struct {
 	execsInUse sync.Map
 	// otherPods names the running containers of another CRI server.
 	otherPods atomic.Pointer[[]string]
+	adoption  adoption
 
 	// plugins and specEditor are nil unless NRI is on.
 	plugins    *nri.Plugins
@@ -99,7 +107,7 @@ type Service struct {
 	reconciling lifecycle.Lock
 	lost        lostRecords
 	// reconciled is set by the first reconcile, before which no call has been let in.
-	reconciled bool
+	reconciled atomic.Bool
 }
 
 // New loads the state and resumes the logs. It does not need the daemon.

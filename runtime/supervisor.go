@@ -75,6 +75,9 @@ func (s *Service) supervise(ctx context.Context) (served bool, err error) {
 	}
 	go func() { end(fmt.Errorf("its event stream ended: %w", <-lost)) }()
 
+	if err := s.awaitCRIDockerd(ctx); err != nil {
+		return false, err
+	}
 	if err := errors.Join(s.reconcile(ctx, true), s.lookForOtherPods(ctx)); err != nil {
 		return false, err
 	}
@@ -190,20 +193,4 @@ func (s *Service) keepReconciling(ctx context.Context) {
 		}
 		next.Reset(delay)
 	}
-}
-
-func (s *Service) lookForOtherPods(ctx context.Context) error {
-	if s.options.AllowOtherCRI {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, supervisorLimit)
-	defer cancel()
-	others, err := s.backend.Strangers(ctx)
-	if err != nil {
-		return fmt.Errorf("look for another CRI server's pods: %w", err)
-	}
-	if before := s.otherPods.Swap(&others); len(others) > 0 && (before == nil || len(*before) == 0) {
-		logrus.WithField("containers", others).Error("Not ready while another CRI server's pods are running")
-	}
-	return nil
 }

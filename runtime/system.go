@@ -11,6 +11,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/lifecycle"
@@ -25,6 +26,7 @@ type system struct {
 	pods       lifecycle.Records[*statev1.Pod]
 	containers lifecycle.Records[*statev1.Container]
 	cni        podNetwork
+	criDockerd criDockerd
 	followLog  func(source crilog.Source, logDir, logPath, cursorFile string) (logFollower, error)
 
 	createNamespaces func(paths backend.Namespaces, hostname string, user *runtimeapi.UserNamespace) error
@@ -54,6 +56,14 @@ type podNetwork interface {
 	GC(ctx context.Context, livePodIDs func() []string) error
 }
 
+// criDockerd is cridockerd.Node.
+type criDockerd interface {
+	Pending(ctx context.Context, known func(id string) bool) (bool, error)
+	Stopped(ctx context.Context) error
+	Pods(ctx context.Context, facts *backend.Facts, known func(id string) bool) ([]cridockerd.Pod, error)
+	Release(ctx context.Context, podID string) error
+}
+
 // logFollower is crilog.Follower.
 type logFollower interface {
 	Reopen() error
@@ -73,6 +83,7 @@ func realSystem(options Options) (system, error) {
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return system{
 		bootID: strings.TrimSpace(string(bootID)), pods: options.Store.Pods, containers: options.Store.Containers, cni: options.CNI,
+		criDockerd: options.CRIDockerd,
 		followLog: func(source crilog.Source, logDir, logPath, cursorFile string) (logFollower, error) {
 			return options.Logs.Follow(source, logDir, logPath, cursorFile)
 		},

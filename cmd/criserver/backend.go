@@ -34,6 +34,7 @@ func newDriver(settings *config.Config, dirs directories, observe backend.Observ
 		return docker.New(docker.Options{
 			Endpoint:    settings.DockerEndpoint,
 			Owner:       dirs.root,
+			Adopted:     dirs.holds,
 			SpoolBytes:  settings.DockerSpoolSize,
 			CDISpecDirs: settings.CDISpecDirs,
 			Observe:     observe,

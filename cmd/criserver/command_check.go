@@ -72,13 +72,16 @@ func checkNode(ctx context.Context, settings *config.Config, kubeletDir string) 
 		return nil, err
 	}
 	report := check.Run(ctx, check.Node{
-		Config:     settings,
-		Daemon:     daemon,
-		Network:    newCNI(settings, dirs, nil).Check,
-		Root:       "/",
-		KubeletDir: kubeletDir,
-		SELinux:    selinux.GetEnabled(),
-		Rlimits:    spec.ProbeRlimitCeilings(),
+		Config:      settings,
+		Daemon:      daemon,
+		OtherDaemon: otherDaemon(settings, dirs),
+		CRIDockerd:  newCRIDockerd(settings, dirs, nil),
+		Adopted:     dirs.holds,
+		Network:     newCNI(settings, dirs, nil).Check,
+		Root:        "/",
+		KubeletDir:  kubeletDir,
+		SELinux:     selinux.GetEnabled(),
+		Rlimits:     spec.ProbeRlimitCeilings(),
 		SavedDriver: func() (string, error) {
 			node, err := state.ReadNode(dirs.root)
 			return node.GetCgroupDriver(), err

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/state"
 )
 
 // directories are the server's own, with symbolic links resolved. root is the owner label on our containers and
@@ -30,6 +31,9 @@ func (d directories) ownRun(part string) string {
 	owner := sha256.Sum256([]byte(d.root))
 	return filepath.Join(d.run, fmt.Sprintf("%s-%x", part, owner[:4]))
 }
+
+// holds reports whether a pod or a container has a record under this key, as an adopted one has under its ID.
+func (d directories) holds(key string) bool { return state.Holds(d.root, key) }
 
 // resolveLinks resolves the links in an absolute path whose last parts may not exist yet.
 func resolveLinks(path string) (string, error) {

@@ -43,10 +43,11 @@ type Daemon interface {
 	// Ping checks cheaply that the daemon answers.
 	Ping(ctx context.Context) error
 	// Watch returns once subscribed. It then calls changed, which does not block, with the ID of each
-	// of our containers that may have started, exited or gone. An exit is hinted as soon as Inspect
-	// would show it. The channel gets one error when the subscription or ctx ends.
+	// of our containers that may have started, exited or gone, and perhaps of another server's. An exit
+	// is hinted as soon as Inspect would show it. The channel gets one error when the subscription or ctx ends.
 	Watch(ctx context.Context, changed func(id string)) (<-chan error, error)
 	// List returns every container that carries our owner label, but for scratch containers in use.
+	// An Adopter also lists cri-dockerd's, adopted or not. They have none of our labels.
 	// It waits for no one container: where the phase is slow to come, it says Running.
 	List(ctx context.Context) ([]Listed, error)
 	// Strangers names the running pod containers that another CRI server has on this daemon.
@@ -127,6 +128,13 @@ type ImageFiles interface {
 type SpecEditor interface {
 	// CreateEdited is Create, and lets edit change the finished spec or refuse it.
 	CreateEdited(ctx context.Context, container *Container, edit func(*specs.Spec) error) (id string, err error)
+}
+
+// Adopter is an optional ability of a backend on whose daemon cri-dockerd runs pods.
+type Adopter interface {
+	// Adopt saves in ref.Dir what the other methods need for a container that cri-dockerd made, and returns
+	// the directory of its writable layer. It changes nothing in the daemon. ref.Key is the container's ID.
+	Adopt(ctx context.Context, ref Ref) (layerDir string, err error)
 }
 
 // Observer is told how long one request to a daemon or plugin took. Operations come from a small fixed set.

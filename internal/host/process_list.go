@@ -13,12 +13,17 @@ const zombie = "Z"
 
 // InContainer reports whether the process is in a cgroup of this container.
 func InContainer(pid int, containerID string) bool {
+	return containerID != "" && inCgroupWith(pid, containerID)
+}
+
+// inCgroupWith reports whether the path of one of the process's cgroups has this text in it.
+func inCgroupWith(pid int, text string) bool {
 	process, err := procfs.NewProc(pid)
-	if err != nil || containerID == "" {
+	if err != nil {
 		return false
 	}
 	groups, _ := process.Cgroups() // It has none if it has just ended.
-	return slices.ContainsFunc(groups, func(group procfs.Cgroup) bool { return strings.Contains(group.Path, containerID) })
+	return slices.ContainsFunc(groups, func(group procfs.Cgroup) bool { return strings.Contains(group.Path, text) })
 }
 
 // Alive reports whether the process is in this container, and has not exited.

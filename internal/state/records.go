@@ -45,13 +45,20 @@ type Records[T any, R Record[T]] struct{ dir string }
 // Dir returns the object's directory, which holds its record and its other files.
 func (s Records[T, R]) Dir(key string) string { return filepath.Join(s.dir, key) }
 
-// Save writes the record, creating the object's directory if need be.
-func (s Records[T, R]) Save(record R) error {
-	dir := s.Dir(record.GetKey())
-	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+// Create makes the object's directory, for files that must be there before its first record.
+func (s Records[T, R]) Create(key string) error {
+	if err := os.Mkdir(s.Dir(key), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return fmt.Errorf("save state: %w", err)
 	}
-	return write(filepath.Join(dir, recordFile), record, 0)
+	return nil
+}
+
+// Save writes the record, creating the object's directory if need be.
+func (s Records[T, R]) Save(record R) error {
+	if err := s.Create(record.GetKey()); err != nil {
+		return err
+	}
+	return write(filepath.Join(s.Dir(record.GetKey()), recordFile), record, 0)
 }
 
 // Delete removes the object's directory. The record goes last, so that an interrupted delete is finished.

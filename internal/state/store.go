@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
@@ -22,6 +23,8 @@ import (
 const (
 	nodeFile   = "node"
 	tempSuffix = ".new"
+
+	podsDir, containersDir = "pods", "containers"
 )
 
 // Store is a locked root directory.
@@ -40,7 +43,7 @@ func Open(root string) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{root: root, lock: lock}
-	s.Pods.dir, s.Containers.dir = filepath.Join(root, "pods"), filepath.Join(root, "containers")
+	s.Pods.dir, s.Containers.dir = filepath.Join(root, podsDir), filepath.Join(root, containersDir)
 	if _, err = ReadNode(root); err == nil {
 		err = errors.Join(lock.Chmod(0o700), os.MkdirAll(s.Pods.dir, 0o700), os.MkdirAll(s.Containers.dir, 0o700))
 	}
@@ -84,6 +87,14 @@ func ReadNode(root string) (*statev1.Node, error) {
 		return node, err
 	}
 	return &statev1.Node{}, nil
+}
+
+// Holds reports whether a pod or a container with this key has a record. It needs no lock.
+func Holds(root, key string) bool {
+	return IsKey(key) && slices.ContainsFunc([]string{podsDir, containersDir}, func(kind string) bool {
+		_, err := os.Lstat(filepath.Join(root, kind, key, recordFile))
+		return err == nil
+	})
 }
 
 // SaveNode replaces the node's record. It is synced, because kubelet needs it first after a power cut.

@@ -290,7 +290,11 @@ type Pod struct {
 	// The pause container was added to a running pod, and nothing depends on it. Its end does not break the pod.
 	PauseOptional bool `protobuf:"varint,23,opt,name=pause_optional,json=pauseOptional,proto3" json:"pause_optional,omitempty"`
 	// Absent in the records of releases that did not keep it.
-	Runtime       *Runtime `protobuf:"bytes,24,opt,name=runtime,proto3" json:"runtime,omitempty"`
+	Runtime *Runtime `protobuf:"bytes,24,opt,name=runtime,proto3" json:"runtime,omitempty"`
+	// cri-dockerd made the pod. Its key is its ID, and its pause container has none of our labels.
+	Adopted bool `protobuf:"varint,25,opt,name=adopted,proto3" json:"adopted,omitempty"`
+	// Set until all of an adopted pod's containers have records. Recovery deletes the records, and touches nothing else.
+	Adopting      bool `protobuf:"varint,26,opt,name=adopting,proto3" json:"adopting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -491,6 +495,20 @@ func (x *Pod) GetRuntime() *Runtime {
 		return x.Runtime
 	}
 	return nil
+}
+
+func (x *Pod) GetAdopted() bool {
+	if x != nil {
+		return x.Adopted
+	}
+	return false
+}
+
+func (x *Pod) GetAdopting() bool {
+	if x != nil {
+		return x.Adopting
+	}
+	return false
 }
 
 // Runtime is what runs a pod's containers, whatever becomes of its handler.
@@ -799,7 +817,11 @@ type Container struct {
 	OomKillsBefore *uint64 `protobuf:"varint,35,opt,name=oom_kills_before,json=oomKillsBefore,proto3,oneof" json:"oom_kills_before,omitempty"`
 	// What no field above holds of the request, such as its security context. It has no environment, and each
 	// word of the command and arguments is empty. It is absent where an earlier release made the container.
-	RequestRest   *v1.ContainerConfig `protobuf:"bytes,36,opt,name=request_rest,json=requestRest,proto3" json:"request_rest,omitempty"`
+	RequestRest *v1.ContainerConfig `protobuf:"bytes,36,opt,name=request_rest,json=requestRest,proto3" json:"request_rest,omitempty"`
+	// cri-dockerd made the container. Its key is its ID, and its log is not copied.
+	Adopted bool `protobuf:"varint,37,opt,name=adopted,proto3" json:"adopted,omitempty"`
+	// Docker's log of an adopted container, to which its log path is a link. It is empty if the log driver keeps no such file.
+	LogTarget     string `protobuf:"bytes,38,opt,name=log_target,json=logTarget,proto3" json:"log_target,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1086,6 +1108,20 @@ func (x *Container) GetRequestRest() *v1.ContainerConfig {
 	return nil
 }
 
+func (x *Container) GetAdopted() bool {
+	if x != nil {
+		return x.Adopted
+	}
+	return false
+}
+
+func (x *Container) GetLogTarget() string {
+	if x != nil {
+		return x.LogTarget
+	}
+	return ""
+}
+
 type Attachment_Argument struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1152,7 +1188,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\tlayer_dir\x18\x06 \x01(\tR\blayerDir\x12\x1b\n" +
 	"\tpod_cidrs\x18\a \x03(\tR\bpodCidrs\x126\n" +
 	"\bhandlers\x18\b \x03(\v2\x1a.runtime.v1.RuntimeHandlerR\bhandlers\x127\n" +
-	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xb2\a\n" +
+	"\bfeatures\x18\t \x01(\v2\x1b.runtime.v1.RuntimeFeaturesR\bfeatures\"\xe8\a\n" +
 	"\x03Pod\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x123\n" +
@@ -1184,7 +1220,9 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\arebuilt\x18\x15 \x01(\bR\arebuilt\x12(\n" +
 	"\x10nri_stop_pending\x18\x16 \x01(\bR\x0enriStopPending\x12%\n" +
 	"\x0epause_optional\x18\x17 \x01(\bR\rpauseOptional\x125\n" +
-	"\aruntime\x18\x18 \x01(\v2\x1b.criserver.state.v1.RuntimeR\aruntime\"U\n" +
+	"\aruntime\x18\x18 \x01(\v2\x1b.criserver.state.v1.RuntimeR\aruntime\x12\x18\n" +
+	"\aadopted\x18\x19 \x01(\bR\aadopted\x12\x1a\n" +
+	"\badopting\x18\x1a \x01(\bR\badopting\"U\n" +
 	"\x05Phase\x12\f\n" +
 	"\bCREATING\x10\x00\x12\t\n" +
 	"\x05READY\x10\x01\x12\n" +
@@ -1219,7 +1257,7 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\fcapabilities\x18\x04 \x01(\fR\fcapabilities\x1a4\n" +
 	"\bArgument\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\xc3\f\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xfc\f\n" +
 	"\tContainer\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x17\n" +
@@ -1262,7 +1300,10 @@ const file_proto_statev1_state_proto_rawDesc = "" +
 	"\bnri_view\x18! \x01(\fR\anriView\x12,\n" +
 	"\x12oom_score_outdated\x18\" \x01(\bR\x10oomScoreOutdated\x12-\n" +
 	"\x10oom_kills_before\x18# \x01(\x04H\x00R\x0eoomKillsBefore\x88\x01\x01\x12>\n" +
-	"\frequest_rest\x18$ \x01(\v2\x1b.runtime.v1.ContainerConfigR\vrequestRest\x1a9\n" +
+	"\frequest_rest\x18$ \x01(\v2\x1b.runtime.v1.ContainerConfigR\vrequestRest\x12\x18\n" +
+	"\aadopted\x18% \x01(\bR\aadopted\x12\x1d\n" +
+	"\n" +
+	"log_target\x18& \x01(\tR\tlogTarget\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

@@ -28,8 +28,10 @@ const (
 type Options struct {
 	// Endpoint is the daemon's socket, as a path or a unix:// URL.
 	Endpoint string
-	// Owner marks this server's containers. No other container is ever changed.
+	// Owner marks this server's containers. No other container is changed, unless it is adopted.
 	Owner string
+	// Adopted reports whether a container that lacks the owner label has been adopted. It may be nil.
+	Adopted func(id string) bool
 	// JournalDir is ignored.
 	//
 	// Deprecated: the backend keeps no journal of its creates.
@@ -61,6 +63,7 @@ type Backend struct {
 var (
 	_ backend.Backend    = (*Backend)(nil)
 	_ backend.ImageStore = (*Backend)(nil)
+	_ backend.Adopter    = (*Backend)(nil)
 )
 
 // New returns a Backend that is not connected yet.

@@ -14,6 +14,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/host/cgroup"
 )
 
@@ -21,10 +22,10 @@ import (
 // If a node goes back to cri-dockerd, they let kubelet see and remove our containers. Without them it
 // would start each pod a second time.
 const (
-	labelType     = "io.kubernetes.docker.type"
-	labelLogPath  = "io.kubernetes.container.logpath"
-	typePause     = "podsandbox"
-	typeContainer = "container"
+	labelType     = cridockerd.LabelType
+	labelLogPath  = cridockerd.LabelLogPath
+	typePause     = cridockerd.TypePause
+	typeContainer = cridockerd.TypeContainer
 	pauseName     = "POD"
 )
 

@@ -12,16 +12,18 @@ import (
 	"github.com/docker/docker/api/types/filters"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-// Watch reports our containers that may have started, exited or gone.
+// Watch reports the containers of pods that may have started, exited or gone. Adopted ones lack the owner
+// label, and Docker's filters have no "or".
 func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan error, error) {
 	d, err := b.daemon()
 	if err != nil {
 		return nil, err
 	}
-	filter := b.ours()
+	filter := filters.NewArgs(filters.Arg("label", labelType))
 	filter.Add("type", string(events.ContainerEventType))
 	for _, action := range []events.Action{events.ActionStart, events.ActionDie, events.ActionDestroy} {
 		filter.Add("event", string(action))
@@ -51,15 +53,18 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 
 func eventTime(t time.Time) string { return fmt.Sprintf("%d.%09d", t.Unix(), t.Nanosecond()) }
 
-// List returns every container that carries our owner label, but for scratch containers in use.
+// List implements backend.Daemon.
 func (b *Backend) List(ctx context.Context) ([]backend.Listed, error) {
-	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: b.ours()})
+	named := filters.NewArgs(filters.Arg("name", "^"+cridockerd.NamePrefix), filters.Arg("name", "^/"+scratchPrefix))
+	summaries, err := b.list(ctx, container.ListOptions{All: true, Filters: named})
 	if err != nil {
 		return nil, err
 	}
 	summaries = slices.DeleteFunc(summaries, func(summary container.Summary) bool {
 		_, inUse := b.scratchInUse.Load(summary.Labels[backend.LabelKey])
-		return inUse
+		owner := summary.Labels[backend.LabelOwner]
+		ofCRIDockerd := owner == "" && summary.Labels[labelType] != "" && summary.Labels[backend.LabelKey] == ""
+		return inUse || owner != b.options.Owner && !ofCRIDockerd
 	})
 	listed := make([]backend.Listed, len(summaries))
 	for i, summary := range summaries {
@@ -83,7 +88,8 @@ func (b *Backend) Strangers(ctx context.Context) ([]string, error) {
 	}
 	var names []string
 	for _, summary := range summaries {
-		if summary.Labels[backend.LabelOwner] != b.options.Owner {
+		adopted := b.options.Adopted != nil && b.options.Adopted(summary.ID)
+		if summary.Labels[backend.LabelOwner] != b.options.Owner && !adopted {
 			names = append(names, strings.TrimPrefix(summary.Names[0], "/"))
 		}
 	}
@@ -104,7 +110,7 @@ func (b *Backend) list(ctx context.Context, options container.ListOptions) ([]co
 // nothing: an image that was committed from a pod's container passes them on to anyone's containers.
 func hasPodName(summary *container.Summary) bool {
 	return slices.ContainsFunc(summary.Names, func(name string) bool {
-		return strings.HasPrefix(name, "/k8s_") || strings.HasPrefix(name, "/"+scratchPrefix)
+		return strings.HasPrefix(name, cridockerd.NamePrefix) || strings.HasPrefix(name, "/"+scratchPrefix)
 	})
 }
 

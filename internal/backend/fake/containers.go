@@ -45,6 +45,14 @@ func (d *Daemon) create(request *backend.Process) (string, error) {
 	return id, nil
 }
 
+// Adopt implements backend.Adopter.
+func (b *Backend) Adopt(ctx context.Context, ref backend.Ref) (string, error) {
+	return askOf(ctx, b, "Adopt", ref, func(c *container) (string, error) {
+		c.ref = ref
+		return "", nil
+	})
+}
+
 // find goes by the key while the ID is not known.
 func (d *Daemon) find(ref backend.Ref) (*container, error) {
 	for id, c := range d.containers {

@@ -15,6 +15,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/state"
 )
 
 // Kind is the daemon that a fake imitates where the contract lets the two differ.
@@ -152,6 +153,17 @@ func (d *Daemon) SetOtherPods(names ...string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.otherPods = names
+}
+
+// RunForeign runs a container that has none of our labels, as cri-dockerd does. Its output goes to files in dir.
+func (d *Daemon) RunForeign(dir string, args ...string) (id string, pid int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	id = state.NewKey()
+	c := &container{Container: Container{ID: id}, ref: backend.Ref{Dir: dir}, args: args, createdAt: time.Now(), execs: map[string]*process{}}
+	d.containers[id] = c
+	d.run(c)
+	return id, c.State.PID
 }
 
 // Exit ends a container's main process with this code, and reports whether it was running.

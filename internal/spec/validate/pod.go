@@ -28,7 +28,7 @@ func Pod(config *runtimeapi.PodSandboxConfig) error {
 		name("metadata.uid", metadata.GetUid()),
 		linuxOnly("config.windows", config.GetWindows() != nil),
 		hostname(config.GetHostname()),
-		optionalAbsolute("log_directory", config.GetLogDirectory()),
+		LogDirectory(config),
 		cgroupParent(linux.GetCgroupParent()),
 		ports(config.GetPortMappings()),
 		security(linux.GetSecurityContext(), ""),
@@ -36,6 +36,11 @@ func Pod(config *runtimeapi.PodSandboxConfig) error {
 		Resources("linux.resources", linux.GetResources()),
 		Resources("linux.overhead", linux.GetOverhead()),
 	)
+}
+
+// LogDirectory checks a sandbox's log directory.
+func LogDirectory(config *runtimeapi.PodSandboxConfig) error {
+	return optionalAbsolute("log_directory", config.GetLogDirectory())
 }
 
 // OwnUserNamespace reports whether the options ask for a user namespace. Absent options mean the node's.

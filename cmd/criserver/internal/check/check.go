@@ -8,6 +8,7 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/network"
 )
@@ -38,10 +39,21 @@ type Daemon interface {
 	Image(ctx context.Context, name string) (*backend.Image, error)
 }
 
+// CRIDockerd is the part of cridockerd.Node that only reads.
+type CRIDockerd interface {
+	Stopped(ctx context.Context) error
+	Pods(ctx context.Context, facts *backend.Facts, known func(id string) bool) ([]cridockerd.Pod, error)
+}
+
 // Node is what there is to look at.
 type Node struct {
 	Config *config.Config
 	Daemon Daemon
+	// OtherDaemon names the pod containers on the daemon which is not the backend's.
+	OtherDaemon func(context.Context) ([]string, error)
+	// CRIDockerd and Adopted are needed only where pods are to be adopted.
+	CRIDockerd CRIDockerd
+	Adopted    func(id string) bool
 	// Network returns what it could learn, and what is wrong.
 	Network func(context.Context) (network.Report, error)
 	// Root is the node's root directory.
@@ -78,7 +90,7 @@ func Run(ctx context.Context, node Node) *Report {
 		r.criPlugin(node, facts)
 		r.pauseImage(ctx, node)
 		r.pinnedImages(ctx, node)
-		r.otherCRIPods(ctx, node)
+		r.otherCRIPods(ctx, node, facts)
 		r.handlers(node, facts)
 		r.features(facts)
 	}

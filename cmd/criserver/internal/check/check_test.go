@@ -57,6 +57,7 @@ func (m *machine) check(t *testing.T) *Report {
 	require.NoError(t, os.CopyFS(root, m.files))
 	return Run(t.Context(), Node{
 		Config: m.config, Daemon: m, Root: root, KubeletDir: "/var/lib/kubelet",
+		OtherDaemon: func(context.Context) ([]string, error) { return nil, nil },
 		Network:     func(context.Context) (network.Report, error) { return network.Report{Network: "pods"}, nil },
 		SavedDriver: func() (string, error) { return m.saved, nil },
 	})
@@ -144,11 +145,11 @@ func TestEachFaultIsOneFindingWithItsFix(t *testing.T) {
 		},
 		"another server's pods": {
 			func(m *machine) { m.strangers = strings.Fields("a b c d e f g") },
-			Finding{"other-cri", Error, "a, b, c, d, e and 2 more", "cri-dockerd.sock rmp --all --force"},
+			Finding{"other-cri", Error, "a, b, c, d, e and 2 more", "criserver migrate"},
 		},
 		"another server's pods, allowed": {
 			func(m *machine) { m.strangers, m.config.AllowOtherCRIPods = []string{"etcd"}, true },
-			Finding{"other-cri", Warning, ": etcd", "rmp --all --force"},
+			Finding{"other-cri", Warning, ": etcd", "criserver migrate"},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

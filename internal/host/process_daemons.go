@@ -1,0 +1,57 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// Daemons returns the node's processes of a program. It leaves out those in containers, which may be
+// nodes of their own, and criserver itself under another name.
+func Daemons(program string) ([]int, error) {
+	processes, err := listProcesses()
+	var pids []int
+	for _, process := range processes {
+		if process.Comm == program && process.State != zombie && sameAsOurs(process.PID, "ns/pid") && !sameAsOurs(process.PID, "exe") {
+			pids = append(pids, process.PID)
+		}
+	}
+	return pids, err
+}
+
+func sameAsOurs(pid int, file string) bool {
+	ours, oursErr := os.Stat("/proc/self/" + file)
+	its, itsErr := os.Stat(fmt.Sprintf("/proc/%d/%s", pid, file))
+	return oursErr == nil && itsErr == nil && os.SameFile(ours, its)
+}
+
+// NoListener reports whether a failure to dial a socket shows that no one serves it.
+func NoListener(err error) bool {
+	return errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED)
+}
+
+// PodProcesses describes the containers that run in kubelet's cgroups, under the shims of the containerd namespaces
+// that have this prefix. It needs no daemon, and containers go on running while theirs is away.
+func PodProcesses(namespacePrefix string) ([]string, error) {
+	processes, err := listProcesses()
+	shims := map[int]bool{}
+	for _, process := range processes {
+		if !strings.HasPrefix(process.Comm, "containerd-shim") {
+			continue
+		}
+		args := commandLine(process.PID)
+		if i := slices.Index(args, "-namespace"); i >= 0 && i+1 < len(args) && strings.HasPrefix(args[i+1], namespacePrefix) {
+			shims[process.PID] = true
+		}
+	}
+	var found []string
+	for _, process := range processes {
+		if shims[process.PPID] && process.State != zombie && inCgroupWith(process.PID, "kubepods") {
+			found = append(found, fmt.Sprintf("%s (process %d)", process.Comm, process.PID))
+		}
+	}
+	return found, err
+}

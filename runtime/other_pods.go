@@ -1,0 +1,53 @@
+package runtime
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/sirupsen/logrus"
+)
+
+const (
+	reasonOtherPods = "OtherCRIServerHasPods"
+	// namedOthers keeps a condition's message readable.
+	namedOthers = 5
+)
+
+// lookForOtherPods looks on both daemons, because kubelet would start a pod again whichever one runs it.
+func (s *Service) lookForOtherPods(ctx context.Context) error {
+	if s.options.AllowOtherCRI {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, supervisorLimit)
+	defer cancel()
+	others, err := s.backend.Strangers(ctx)
+	if err == nil && s.options.OtherDaemon != nil {
+		var beside []string
+		beside, err = s.options.OtherDaemon(ctx)
+		others = append(others, beside...)
+	}
+	if err != nil {
+		return fmt.Errorf("look for another CRI server's pods: %w", err)
+	}
+	if before := s.otherPods.Swap(&others); len(others) > 0 && (before == nil || len(*before) == 0) {
+		logrus.WithField("containers", others).Error("Not ready while another CRI server's pods are running")
+	}
+	return nil
+}
+
+func (s *Service) otherPodsError() error {
+	others := s.otherPods.Load()
+	if others == nil || len(*others) == 0 {
+		return nil
+	}
+	names := strings.Join((*others)[:min(len(*others), namedOthers)], ", ")
+	if more := len(*others) - namedOthers; more > 0 {
+		names += fmt.Sprintf(" and %d more", more)
+	}
+	if refused := s.adoption.refused.Load(); refused != nil && *refused != "" {
+		names += ". Not adopted: " + *refused
+	}
+	return fmt.Errorf("another CRI server's pod containers are running on this node, and kubelet would start them a second time: %s "+
+		"(move the node with `criserver migrate`, stop them through that server, or start with --allow-other-cri-pods)", names)
+}
