@@ -151,14 +151,15 @@ func (d *draft) differsFromPlugin(state *pluginState) {
 	d.differs("Agents that ask containerd's socket for CRI must be given criserver's, %s.", config.SocketPath(config.Default().Endpoint))
 	d.differs("The CRI sections of config.toml no longer apply, so a runtime that an installer such as nvidia-ctk adds there must go in criserver's runtime-handlers.")
 	if d.onDocker() {
-		d.differs("Images are pulled again, since Docker does not see the plugin's: one that no registry has, such as the pause image on an offline node, needs `docker load` first.")
+		d.differs("Images are pulled again, since Docker does not see the plugin's: one that no registry has, such as the pause image on an " +
+			"offline node, needs `docker load` first.")
 		d.differs("Container IDs in a pod's status begin with docker://, and no longer with containerd://.")
 		d.differs("Docker's daemon.json decides the mirrors, the runtimes and the cgroup driver, so a kubelet older than 1.31 needs Docker's cgroupDriver.")
 		d.differs(`Every pod ends when Docker restarts, unless daemon.json has "live-restore": true.`)
 	} else {
 		d.differs("criserver downloads images itself, so proxy variables in containerd's unit must be set in criserver's too.")
 		d.differs("Most pods get their pause container only after their first container has started, unless pause is always.")
-		d.differs(volatileLayers)
+		d.differsOnContainerd()
 	}
 	if dir := show(state.effective.Plugins[verifierSection]["bin_dir"]); dir != "" {
 		if verifiers, _ := os.ReadDir(fromRoot(dir)); len(verifiers) > 0 {
@@ -166,7 +167,8 @@ func (d *draft) differsFromPlugin(state *pluginState) {
 		}
 	}
 	if len(state.files) > 0 && isGeneratedByK3s(state.files[0]) {
-		d.differs("k3s and RKE2 rewrite %s as they start, and run no containerd of their own once they are given another container-runtime-endpoint, so containerd needs a unit of its own.", state.files[0].path)
+		d.differs("k3s and RKE2 rewrite %s as they start, and run no containerd of their own once they are given another "+
+			"container-runtime-endpoint, so containerd needs a unit of its own.", state.files[0].path)
 	}
 }
 

@@ -29,10 +29,10 @@ func (d *draft) dropTheRest(state *pluginState) {
 	for _, s := range state.defaults.settings() {
 		defaults[s.id()] = s.value
 	}
-	applied := map[*pluginKey]bool{}
+	applied := map[*pluginKey][]string{}
 	for _, s := range state.effective.settings() {
 		key := findKey(s.path)
-		applied[key] = true
+		applied[key] = append(applied[key], s.value)
 		if unset, found := defaults[s.id()]; found && sameValue(s.value, unset) || !found && isZero(s.value) {
 			continue
 		}
@@ -52,14 +52,16 @@ func (d *draft) dropTheRest(state *pluginState) {
 
 const unknownKey = "criserver does not know this key"
 
-// dropIgnored names the keys in the files that containerd left out of its dump, as it does with a misspelt one.
-func (d *draft) dropIgnored(state *pluginState, applied map[*pluginKey]bool) {
+// dropIgnored names what the files have and containerd's dump lacks: a key that is misspelt, of another version, or
+// replaced by an import. It compares values, because a key may have moved in the dump.
+func (d *draft) dropIgnored(state *pluginState, applied map[*pluginKey][]string) {
 	for _, file := range state.files {
 		for _, s := range file.settings() {
 			switch key := findKey(s.path); {
+			case hasPrefix(s.path, "transfer.unpack_config"): // The dump fills in its tables, so it never compares equal.
 			case key == nil:
 				d.dropSetting(s, unknownKey)
-			case !applied[key] && !isZero(s.value) && !slices.Contains(key.same, s.value):
+			case !isZero(s.value) && !slices.Contains(applied[key], s.value) && !slices.Contains(key.same, s.value):
 				d.dropSetting(s, "the node's containerd does not apply it either, though "+file.path+" has it")
 			}
 		}

@@ -5,7 +5,7 @@ type pluginKey struct {
 	// names are paths within a section, set apart by spaces. A * stands for any one key, and a name covers all below it.
 	// RUNTIME stands for any runtime's table. The sections of NRI and the transfer service count as tables of those names.
 	names string
-	// reason says why there is no equivalent. It is empty for a key that is carried over.
+	// reason says why there is no equivalent. It is empty for a key that is carried over, or that asks for nothing.
 	reason string
 	// onDocker is the reason for a key that is carried over only to the containerd backend.
 	onDocker string
@@ -83,6 +83,7 @@ var pluginKeys = []pluginKey{
 	{names: "registry.auths registry.configs.*.auth"},
 	{names: "max_concurrent_downloads concurrent_layer_fetch_buffer", reason: "three layers of an image are fetched at a time, each in one piece"},
 	{names: "use_local_image_pull", same: []string{"true"}, reason: "criserver never pulls through the transfer service"},
+	{names: "transfer.unpack_config"},
 	{names: "transfer", reason: "criserver never pulls through the transfer service"},
 	{names: "image_pull_with_sync_fs", reason: "unpacking does not sync"},
 	{names: "disable_snapshot_annotations containerd.disable_snapshot_annotations",

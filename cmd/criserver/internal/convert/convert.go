@@ -12,6 +12,8 @@ type Target struct {
 	Backend string
 	// ConfigFile is where config.yaml goes. Other generated files go beside it.
 	ConfigFile string
+	// CgroupDriver is Docker's, if it is known. A move from cri-dockerd to containerd keeps it, since kubelet has it too.
+	CgroupDriver string
 }
 
 // File is a file to write. Its directory may not exist yet.

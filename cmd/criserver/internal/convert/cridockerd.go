@@ -35,6 +35,8 @@ func FromCRIDockerd(args []string, target Target) (*Result, error) {
 	}
 	if d.onDocker() {
 		d.settings["adopt-pods"] = "true"
+	} else if err := d.set("cgroup-driver", target.CgroupDriver); err != nil {
+		return nil, fmt.Errorf("the cgroup driver of Docker: %w", err)
 	}
 	d.differsFromCRIDockerd(given)
 	return d.finish("cri-dockerd")
@@ -75,23 +77,28 @@ func checkNetworkPlugin(name string) error {
 func (d *draft) differsFromCRIDockerd(given map[string]string) {
 	d.differs("Agents that connect to cri-dockerd's socket must be given criserver's, %s.", config.SocketPath(config.Default().Endpoint))
 	d.differs("A container's imageID loses its docker-pullable:// or docker:// prefix, and reads REPOSITORY@sha256:... or sha256:... instead.")
-	const logs = "The logs of new containers in /var/log/pods are real files in CRI format, and not links to Docker's JSON logs, so a log collector needs its CRI parser"
+	const logs = "The logs of new containers in /var/log/pods are real files in CRI format, and not links to Docker's JSON logs, so a log " +
+		"collector needs its CRI parser"
 	if d.onDocker() {
 		d.differs(logs + "; an adopted container keeps its link until it is replaced.")
-		d.differs("kubelet's containerLogMaxSize and containerLogMaxFiles rotate the logs of new containers, and the log-driver and log-opts of Docker's daemon.json no longer apply to them.")
+		d.differs("kubelet's containerLogMaxSize and containerLogMaxFiles rotate the logs of new containers, and the log-driver and log-opts " +
+			"of Docker's daemon.json no longer apply to them.")
+		d.differs("If Docker's daemon.json sets init, no-new-privileges or userns-remap, those do not apply to new containers.")
 	} else {
 		d.differs(logs + ".")
-		d.differs("Images are pulled again, since criserver does not see Docker's: one that no registry has, such as the pause image on an offline node, needs `docker save IMAGE | ctr --namespace %s images import -` first.", config.Default().ContainerdNamespace)
+		d.differs("Images are pulled again, since criserver does not see Docker's: one that no registry has, such as the pause image on an "+
+			"offline node, needs `docker save IMAGE | ctr --namespace %s images import -` first.", config.Default().ContainerdNamespace)
 		d.differs("Container IDs in a pod's status begin with containerd://, and no longer with docker://.")
-		d.differs("Docker's daemon.json no longer applies to pods: its mirrors and insecure registries belong in hosts.toml files, its runtimes in runtime-handlers, its default-runtime in default-runtime-handler, and its ulimits in default-ulimits.")
+		d.differs("Docker's daemon.json no longer applies to pods: its mirrors and insecure registries belong in hosts.toml files, its " +
+			"runtimes in runtime-handlers, its default-runtime in default-runtime-handler, and its ulimits in default-ulimits.")
 		d.differs("`docker ps` no longer shows pods, and they cannot use an image that `docker build` has made on the node.")
 		d.differs("criserver downloads images itself, so proxy variables in dockerd's unit must be set in criserver's too.")
-		d.differs("The cgroup driver is systemd where systemd runs, whatever Docker's was, so a kubelet older than 1.31 needs the same cgroupDriver.")
-		d.differs(volatileLayers)
+		if d.target.CgroupDriver == "" {
+			d.differs("The cgroup driver is systemd where systemd runs, whatever Docker's was, so a kubelet older than 1.31 needs the same cgroupDriver.")
+		}
+		d.differsOnContainerd()
 	}
 	if given["streaming-bind-addr"] == "" {
 		d.differs("The server for exec, attach and port-forward listens only on loopback, and no longer on every address.")
 	}
 }
-
-const volatileLayers = "fsync does nothing on a container's writable layer, unless containerd-volatile-layers is false; volumes are not affected."

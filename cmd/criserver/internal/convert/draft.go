@@ -64,6 +64,12 @@ func (d *draft) differs(format string, args ...any) {
 	d.Differences = append(d.Differences, fmt.Sprintf(format, args...))
 }
 
+// differsOnContainerd adds what the containerd backend does unlike either old server.
+func (d *draft) differsOnContainerd() {
+	d.differs("fsync does nothing on a container's writable layer, unless containerd-volatile-layers is false; volumes are not affected.")
+	d.differs("The default seccomp and AppArmor profiles are those of containerd 2.4, and the AppArmor one is named criserver-default.")
+}
+
 // beside returns the path of a generated file.
 func (d *draft) beside(name string) string {
 	return filepath.Join(filepath.Dir(d.target.ConfigFile), name)
