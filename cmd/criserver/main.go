@@ -58,6 +58,6 @@ func newRootCommand() *cobra.Command {
 		}
 		return serve(command.Context(), loader, settings)
 	}
-	root.AddCommand(newConfigCommand(loader), newCheckCommand(loader))
+	root.AddCommand(newConfigCommand(loader), newCheckCommand(loader), newMigrateCommand())
 	return root
 }
