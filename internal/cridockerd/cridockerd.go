@@ -14,6 +14,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/docker/docker/client"
@@ -50,30 +51,35 @@ func (n *Node) docker() (*client.Client, error) {
 	return client.NewClientWithOpts(client.WithHost(n.options.DockerEndpoint), client.WithAPIVersionNegotiation(), client.WithUserAgent("criserver"))
 }
 
+const howToStop = "stop kubelet, and run: systemctl disable --now cri-docker.socket cri-docker.service"
+
 // Stopped returns an error while cri-dockerd may still change its pods. It looks for the process too,
 // which may serve on a socket that we were not told of.
 func (n *Node) Stopped(ctx context.Context) error {
-	const fix = "stop kubelet, and run: systemctl disable --now cri-docker.socket cri-docker.service"
 	pids, err := host.Daemons("cri-dockerd")
 	if err != nil {
 		return err
 	}
 	if len(pids) > 0 {
-		return fmt.Errorf("cri-dockerd still runs, as process %d (%s)", pids[0], fix)
+		return fmt.Errorf("cri-dockerd still runs, as process %d (%s)", pids[0], howToStop)
 	}
+	return n.answers(ctx)
+}
+
+// answers takes a connection for an answer. If systemd holds the socket, any call would start cri-dockerd again.
+func (n *Node) answers(ctx context.Context) error {
 	if n.options.Socket == "" {
 		return nil
 	}
-	// A connection is enough. If systemd holds the socket, any call would start cri-dockerd again.
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", n.options.Socket)
-	if host.NoListener(err) {
+	switch {
+	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ECONNREFUSED):
 		return nil
+	case err != nil:
+		return fmt.Errorf("cannot tell whether cri-dockerd has stopped: %w", err)
 	}
-	if err == nil {
-		_ = conn.Close()
-		return fmt.Errorf("cri-dockerd still answers at %s (%s)", n.options.Socket, fix)
-	}
-	return fmt.Errorf("cannot tell whether cri-dockerd has stopped: %w", err)
+	_ = conn.Close()
+	return fmt.Errorf("cri-dockerd still answers at %s (%s)", n.options.Socket, howToStop)
 }
 
 // Release removes the two files that cri-dockerd removes with a pod, and that nothing else would. With the

@@ -1,12 +1,10 @@
 package host
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
-	"syscall"
 )
 
 // Daemons returns the node's processes of a program. It leaves out those in containers, which may be
@@ -26,11 +24,6 @@ func sameAsOurs(pid int, file string) bool {
 	ours, oursErr := os.Stat("/proc/self/" + file)
 	its, itsErr := os.Stat(fmt.Sprintf("/proc/%d/%s", pid, file))
 	return oursErr == nil && itsErr == nil && os.SameFile(ours, its)
-}
-
-// NoListener reports whether a failure to dial a socket shows that no one serves it.
-func NoListener(err error) bool {
-	return errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
 // PodProcesses describes the containers that run in kubelet's cgroups, under the shims of the containerd namespaces

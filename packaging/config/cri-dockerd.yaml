@@ -6,3 +6,6 @@ container-runtime-endpoint: unix:///var/run/cri-dockerd.sock
 
 # As Docker does for cri-dockerd, create a hostPath that does not exist.
 create-missing-host-paths: true
+
+# Take over the running pods, once cri-dockerd has stopped.
+adopt-pods: true

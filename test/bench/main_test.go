@@ -5,15 +5,12 @@
 package bench
 
 import (
-	"context"
 	"os"
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/dockershim"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -44,10 +41,8 @@ func peer(b *testing.B) *driver {
 	socket := testbed.ContainerdSocket
 	restartDaemons(n, testbed.DaemonConfig{CRIPlugin: !testbed.IsDocker()})
 	if testbed.IsDocker() {
-		socket = "/run/peer.sock"
-		n.StartProcess("peer", answers(socket), os.Getenv("PEER"), "--container-runtime-endpoint=unix://"+socket,
-			"--network-plugin=cni", "--cni-bin-dir="+testbed.CNIBinDir, "--cni-conf-dir="+testbed.CNIConfDir,
-			"--pod-infra-container-image="+testbed.PauseImage, "--streaming-bind-addr=127.0.0.1")
+		socket = dockershim.Socket
+		dockershim.StartPeer(n, os.Getenv("PEER"))
 	}
 	client := n.Connect(socket)
 	client.WaitReady()
@@ -60,18 +55,6 @@ func restartDaemons(n *testbed.Node, containerd testbed.DaemonConfig) {
 		defer n.Dockerd.Start()
 	}
 	n.Containerd.Reconfigure(containerd)
-}
-
-func answers(socket string) func(context.Context) error {
-	return func(ctx context.Context) error {
-		conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		_, err = runtimeapi.NewRuntimeServiceClient(conn).Version(ctx, &runtimeapi.VersionRequest{})
-		return err
-	}
 }
 
 // compare measures each contender in turn. Several rounds spread a drift of the machine over both.

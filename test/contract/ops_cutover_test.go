@@ -1,18 +1,14 @@
 package contract
 
 import (
-	"context"
-	"crypto/rand"
-	"os"
 	"path/filepath"
 	"testing"
 
-	"github.com/containernetworking/cni/libcni"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/dockershim"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -20,18 +16,19 @@ import (
 type oldPod struct {
 	name, ip string
 	running  func() bool
-	// remove goes through that server, as docs/migration.md says to.
+	// remove goes through that server, which frees its address.
 	remove func()
 }
 
-// TestCutoverAndTheWayBack follows docs/migration.md, after first forgetting to remove a static pod.
+// TestCutoverAndTheWayBack moves a node by hand, after first forgetting to remove a static pod.
 func TestCutoverAndTheWayBack(t *testing.T) {
 	n := testbed.Use(t)
 	n.Pull(testbed.PauseImage)
-	runOld := dockershimPods(t, n)
-	if !testbed.IsDocker() {
-		runOld = pluginPods(t, n)
+	startOld := pluginPods
+	if testbed.IsDocker() {
+		startOld = dockershimPods
 	}
+	runOld := startOld(t, n)
 	n.Server.Stop()
 	old := runOld()
 	require.FileExists(t, addressLease(old.ip))
@@ -80,22 +77,64 @@ func removeAllPods(n *testbed.Node, socket string) {
 	n.Crictl("--runtime-endpoint", "unix://"+socket, "rmp", "--all", "--force")
 }
 
+// The guard must not depend on which daemon runs the other server's pods.
+func TestGuardSeesPodsOnTheOtherDaemon(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Docker, "only that node has both daemons, and the test starts a server for each")
+	n := testbed.Use(t)
+	n.Pull(testbed.PauseImage)
+
+	t.Run("the plugin's, under the Docker backend", func(t *testing.T) {
+		n := testbed.Use(t)
+		old := pluginPods(t, n)()
+		n.Server.Launch()
+		awaitUnready(t, n.Client, runtimeapi.RuntimeReady, old.name)
+		assert.Contains(t, runNodeCheck(t, n).findings["other-cri/error"], old.name)
+		old.remove()
+		n.WaitReady()
+	})
+
+	t.Run("cri-dockerd's, under the containerd backend", func(t *testing.T) {
+		n := testbed.Use(t)
+		n.Server.Stop()
+		old := dockershimPods(t, n)()
+		const onContainerd = "--backend=containerd"
+		server := n.LaunchServer(onContainerd)
+		awaitUnready(t, server.Client, runtimeapi.RuntimeReady, old.name)
+		assert.Contains(t, runNodeCheck(t, n, onContainerd).findings["other-cri/error"], old.name)
+
+		n.Dockerd.Stop()
+		assert.Regexp(t, `pause \(process \d+\)`, runNodeCheck(t, n, onContainerd).findings["other-cri/error"], "the pod outlives dockerd")
+		n.Dockerd.Start()
+		old.remove()
+		server.WaitReady()
+		assert.True(t, runNodeCheck(t, n, onContainerd).podsCanRun)
+	})
+}
+
 // pluginPods runs pods through containerd's own CRI plugin.
 func pluginPods(t *testing.T, n *testbed.Node) func() oldPod {
 	t.Helper()
 	n.Containerd.Reconfigure(testbed.DaemonConfig{CRIPlugin: true})
 	plugin := n.Connect(testbed.ContainerdSocket)
 	plugin.WaitReady()
-	remove := func() { removeAllPods(n, plugin.Socket) }
-	t.Cleanup(remove)
+	// The plugin takes the path's form from its own cgroup driver, which is cgroupfs.
+	return oldPods(t, n, plugin, func(config *runtimeapi.PodSandboxConfig) { config.Linux.CgroupParent = "" })
+}
+
+func dockershimPods(t *testing.T, n *testbed.Node) func() oldPod {
+	t.Helper()
+	return oldPods(t, n, dockershim.Start(t, n).Client)
+}
+
+func oldPods(t *testing.T, n *testbed.Node, server *testbed.Client, options ...testbed.PodOption) func() oldPod {
+	remove := func() { removeAllPods(n, server.Socket) }
 	return func() oldPod {
-		config := plugin.PodConfig()
-		// The plugin takes the path's form from its own cgroup driver, which is cgroupfs.
-		config.Linux.CgroupParent = ""
-		run, err := plugin.Runtime.RunPodSandbox(t.Context(), &runtimeapi.RunPodSandboxRequest{Config: config})
+		config := server.PodConfig(options...)
+		t.Cleanup(remove)
+		run, err := server.Runtime.RunPodSandbox(t.Context(), &runtimeapi.RunPodSandboxRequest{Config: config})
 		require.NoError(t, err)
 		status := func() *runtimeapi.PodSandboxStatus {
-			response, err := plugin.Runtime.PodSandboxStatus(t.Context(), &runtimeapi.PodSandboxStatusRequest{PodSandboxId: run.GetPodSandboxId()})
+			response, err := server.Runtime.PodSandboxStatus(t.Context(), &runtimeapi.PodSandboxStatusRequest{PodSandboxId: run.GetPodSandboxId()})
 			require.NoError(t, err)
 			return response.GetStatus()
 		}
@@ -103,45 +142,6 @@ func pluginPods(t *testing.T, n *testbed.Node) func() oldPod {
 			name:    config.GetMetadata().GetName(),
 			ip:      status().GetNetwork().GetIp(),
 			running: func() bool { return status().GetState() == runtimeapi.PodSandboxState_SANDBOX_READY },
-			remove:  remove,
-		}
-	}
-}
-
-// dockershimPods stands in for cri-dockerd: it names, labels and networks a sandbox as that does,
-// with the same CNI cache as ours.
-func dockershimPods(t *testing.T, n *testbed.Node) func() oldPod {
-	t.Helper()
-	network, err := libcni.ConfListFromBytes([]byte(testbed.BridgeNetwork))
-	require.NoError(t, err)
-	cni := libcni.NewCNIConfigWithCacheDir([]string{testbed.CNIBinDir}, "/var/lib/cni/cache", nil)
-	return func() oldPod {
-		const name = "etcd-node"
-		uid := rand.Text()
-		id := n.Docker("run", "--detach", "--network=none", "--name=k8s_POD_"+name+"_kube-system_"+uid+"_0",
-			"--label=io.kubernetes.docker.type=podsandbox", "--label=io.kubernetes.container.name=POD",
-			"--label=io.kubernetes.pod.name="+name, "--label=io.kubernetes.pod.namespace=kube-system",
-			"--label=io.kubernetes.pod.uid="+uid, testbed.PauseImage)
-		attachment := &libcni.RuntimeConf{
-			ContainerID: id, IfName: "eth0", NetNS: "/proc/" + n.Docker("inspect", "--format={{.State.Pid}}", id) + "/ns/net",
-			Args: [][2]string{{"IgnoreUnknown", "1"}, {"K8S_POD_NAMESPACE", "kube-system"}, {"K8S_POD_NAME", name}, {"K8S_POD_INFRA_CONTAINER_ID", id}},
-		}
-		remove := func() {
-			if _, err := os.Stat(attachment.NetNS); err == nil {
-				assert.NoError(t, cni.DelNetworkList(context.WithoutCancel(t.Context()), network, attachment))
-				n.Docker("rm", "--force", id)
-			}
-		}
-		t.Cleanup(remove)
-		added, err := cni.AddNetworkList(t.Context(), network, attachment)
-		require.NoError(t, err)
-		result, err := types100.GetResult(added)
-		require.NoError(t, err)
-		require.NotEmpty(t, result.IPs)
-		return oldPod{
-			name:    name,
-			ip:      result.IPs[0].Address.IP.String(),
-			running: func() bool { return n.Docker("inspect", "--format={{.State.Running}}", id) == "true" },
 			remove:  remove,
 		}
 	}

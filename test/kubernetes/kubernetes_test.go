@@ -64,6 +64,7 @@ func TestKubernetes(t *testing.T) {
 		kubelet := plane.startKubelet(t)
 		testStartWithoutDaemon(plane.use(t), kubelet)
 	})
+	t.Run("Adoption", func(t *testing.T) { testAdoption(t, plane) })
 	t.Run("EventedPLEG", func(t *testing.T) {
 		plane.startKubelet(t, "EventedPLEG=true")
 		testEventedPLEG(plane.use(t))

@@ -50,6 +50,12 @@ func (p *Process) Stop() {
 	require.NoError(p.t, p.program.stop())
 }
 
+// End is Stop for good, for a process that the test has started.
+func (p *Process) End() {
+	p.t.Helper()
+	require.NoError(p.t, p.program.stop())
+}
+
 // Kill sends SIGKILL and waits for the exit.
 func (p *Process) Kill() {
 	p.t.Helper()
