@@ -18,15 +18,15 @@ type linkedLog struct{}
 var errLinkedLog = errclass.Unsupported.Errorf("the container was adopted from cri-dockerd, and Docker writes and rotates its log until the container is replaced")
 
 // linkLog makes the link if cri-dockerd has not. It does that only after a container's start.
-func linkLog(v *containerView) (logFollower, error) {
+func linkLog(v *containerView) error {
 	if v.GetLogTarget() == "" {
-		return linkedLog{}, nil
+		return nil
 	}
 	err := os.Symlink(v.GetLogTarget(), v.status.GetLogPath())
 	if errors.Is(err, fs.ErrExist) || errors.Is(err, fs.ErrNotExist) { // No reader looks in a directory that is gone.
-		err = nil
+		return nil
 	}
-	return linkedLog{}, err
+	return err
 }
 
 // unlinkLog removes a link that leads nowhere, now that Docker has removed the container.

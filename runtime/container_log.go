@@ -29,7 +29,7 @@ func (s *Service) openLog(c *container) error {
 	var follower logFollower
 	var err error
 	if v.GetAdopted() {
-		follower, err = linkLog(v)
+		follower, err = linkedLog{}, linkLog(v)
 	} else {
 		follower, err = s.system.followLog(s.backend.Spool(ref), v.GetLogDirectory(), v.GetLogPath(), filepath.Join(ref.Dir, cursorFile))
 	}

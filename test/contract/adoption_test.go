@@ -250,9 +250,9 @@ func TestAdoptionWaitsForCRIDockerdAndNamesWhatItCannotAdopt(t *testing.T) {
 	require.NoError(t, os.Rename(cached, aside))
 
 	l.Server.Launch()
-	awaitUnready(t, l.Client, runtimeapi.RuntimeReady, good.Config.GetMetadata().GetName(), "criserver migrate")
+	awaitUnready(t, l.Client, good.Config.GetMetadata().GetName(), "criserver migrate")
 	l.Server.Launch("--adopt-pods")
-	awaitUnready(t, l.Client, runtimeapi.RuntimeReady, "no pod is adopted yet: cri-dockerd still")
+	awaitUnready(t, l.Client, "no pod is adopted yet: cri-dockerd still")
 	_, err := l.Runtime.ListPodSandbox(t.Context(), &runtimeapi.ListPodSandboxRequest{})
 	assert.Equal(t, codes.Unavailable, status.Code(err), "an empty list would be untrue")
 	check := runNodeCheck(t, l.Node, "--adopt-pods")
@@ -260,7 +260,7 @@ func TestAdoptionWaitsForCRIDockerdAndNamesWhatItCannotAdopt(t *testing.T) {
 	assert.Contains(t, check.findings["adoption/warning"], oddName+" cannot be adopted")
 
 	l.old.Stop()
-	awaitUnready(t, l.Client, runtimeapi.RuntimeReady, "Not adopted: "+oddName, "has no CNI ADD for it")
+	awaitUnready(t, l.Client, "Not adopted: "+oddName, "has no CNI ADD for it")
 	assert.Equal(t, runtimeapi.PodSandboxState_SANDBOX_READY, good.Status().GetState())
 	assert.Len(t, seenByKubelet(t, l.Client), 2)
 	assert.Equal(t, "true\ntrue", l.Docker("inspect", "--format={{.State.Running}}", odd.ID, inOdd.ID))

@@ -34,7 +34,7 @@ func TestCutoverAndTheWayBack(t *testing.T) {
 	require.FileExists(t, addressLease(old.ip))
 
 	n.Server.Launch()
-	awaitUnready(t, n.Client, runtimeapi.RuntimeReady, old.name, "--allow-other-cri-pods")
+	awaitUnready(t, n.Client, old.name, "--allow-other-cri-pods")
 	check := runNodeCheck(t, n)
 	assert.False(t, check.podsCanRun)
 	assert.Contains(t, check.findings["other-cri/error"], old.name)
@@ -48,7 +48,7 @@ func TestCutoverAndTheWayBack(t *testing.T) {
 	require.FileExists(t, addressLease(old.ip))
 
 	n.Server.Launch()
-	awaitUnready(t, n.Client, runtimeapi.RuntimeReady, old.name)
+	awaitUnready(t, n.Client, old.name)
 	old.remove()
 	assert.NoFileExists(t, addressLease(old.ip))
 	n.WaitReady()
@@ -87,7 +87,7 @@ func TestGuardSeesPodsOnTheOtherDaemon(t *testing.T) {
 		n := testbed.Use(t)
 		old := pluginPods(t, n)()
 		n.Server.Launch()
-		awaitUnready(t, n.Client, runtimeapi.RuntimeReady, old.name)
+		awaitUnready(t, n.Client, old.name)
 		assert.Contains(t, runNodeCheck(t, n).findings["other-cri/error"], old.name)
 		old.remove()
 		n.WaitReady()
@@ -99,7 +99,7 @@ func TestGuardSeesPodsOnTheOtherDaemon(t *testing.T) {
 		old := dockershimPods(t, n)()
 		const onContainerd = "--backend=containerd"
 		server := n.LaunchServer(onContainerd)
-		awaitUnready(t, server.Client, runtimeapi.RuntimeReady, old.name)
+		awaitUnready(t, server.Client, old.name)
 		assert.Contains(t, runNodeCheck(t, n, onContainerd).findings["other-cri/error"], old.name)
 
 		n.Dockerd.Stop()

@@ -21,15 +21,15 @@ import (
 )
 
 // awaitUnready waits until a condition of Status is false, with every one of the words in its message.
-func awaitUnready(t *testing.T, client *testbed.Client, kind string, words ...string) {
+func awaitUnready(t *testing.T, client *testbed.Client, words ...string) {
 	t.Helper()
-	testbed.Eventually(t, kind+" to be false", func() error {
+	testbed.Eventually(t, "RuntimeReady to be false", func() error {
 		response, err := client.Runtime.Status(t.Context(), &runtimeapi.StatusRequest{})
 		if err != nil {
 			return err
 		}
 		for _, condition := range response.GetStatus().GetConditions() {
-			if condition.GetType() != kind || condition.GetStatus() {
+			if condition.GetType() != runtimeapi.RuntimeReady || condition.GetStatus() {
 				continue
 			}
 			for _, word := range words {
@@ -52,7 +52,7 @@ func TestServerStartsBeforeItsDaemon(t *testing.T) {
 	late := filepath.Join(t.TempDir(), "late.sock")
 	server := n.LaunchServer("--"+testbed.Backend()+"-endpoint=unix://"+late, "--allow-other-cri-pods")
 
-	awaitUnready(t, server.Client, runtimeapi.RuntimeReady, testbed.Backend()+" is unavailable", late)
+	awaitUnready(t, server.Client, testbed.Backend()+" is unavailable", late)
 	version, err := server.Runtime.Version(t.Context(), &runtimeapi.VersionRequest{})
 	require.NoError(t, err)
 	assert.Equal(t, testbed.Backend(), version.GetRuntimeName())
