@@ -76,6 +76,8 @@ func (n *Node) Pods(ctx context.Context, facts *backend.Facts, known func(id str
 		}
 		if err != nil {
 			pod = Pod{Refusal: err}
+		} else if pod.Record == nil && len(pod.Containers) == 0 {
+			continue
 		}
 		pod.ID, pod.Name = id, unknown[id][0].pod
 		pod.Running = running(unknown[id])
@@ -92,6 +94,9 @@ func (r reader) pod(ctx context.Context, id string, all []member, known bool) (p
 	sharesPID := false
 	for _, m := range all {
 		inspected, err := r.inspect(ctx, m)
+		if errdefs.IsNotFound(err) {
+			continue // It has been removed since the list.
+		}
 		if err != nil {
 			return Pod{}, err
 		}
@@ -107,7 +112,7 @@ func (r reader) pod(ctx context.Context, id string, all []member, known bool) (p
 		sharesPID = sharesPID || inspected.HostConfig.PidMode.Container() == id
 	}
 	switch {
-	case known:
+	case known, pause == nil && first == nil:
 	case pause == nil:
 		pod.Record, err = r.podWithoutPause(id, first)
 	default:
@@ -124,8 +129,6 @@ func (r reader) inspect(ctx context.Context, m member) (*container.InspectRespon
 	}
 	inspected, err := r.api.ContainerInspect(ctx, m.id)
 	switch {
-	case errdefs.IsNotFound(err):
-		return nil, fmt.Errorf("container %s is being removed", m.name)
 	case err != nil:
 		return nil, daemonError{fmt.Errorf("inspect container %s: %w", m.name, err)}
 	case inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil:

@@ -20,7 +20,7 @@ import (
 	"github.com/criserver/criserver/test/testbed"
 )
 
-// awaitUnready waits until a condition of Status is false, with every one of the words in its message.
+// awaitUnready waits until RuntimeReady is false, with every one of the words in its message.
 func awaitUnready(t *testing.T, client *testbed.Client, words ...string) {
 	t.Helper()
 	testbed.Eventually(t, "RuntimeReady to be false", func() error {
