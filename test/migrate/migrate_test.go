@@ -3,8 +3,6 @@
 package migrate
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -34,16 +32,14 @@ func TestMigrate(t *testing.T) {
 		_, err := os.Stat(shared)
 		return err
 	})
-	testbed.Eventually(t, "the pods to run", func() error {
-		_, err := lockers(t, oldSocket())
-		return err
-	})
+	awaitLockers(t, oldSocket())
 	for _, c := range []struct {
 		name string
 		test func(t *testing.T, before []string)
 	}{
 		{"ThereAndBack", testThereAndBack},
 		{"KilledAtEachStep", testKilledAtEachStep},
+		{"KilledAndUndone", testKilledAndUndone},
 		{"FailedStep", testFailedStep},
 		{"Interrupted", testInterrupted},
 		{"OtherBackend", testOtherBackend},
@@ -53,15 +49,11 @@ func TestMigrate(t *testing.T) {
 }
 
 func testThereAndBack(t *testing.T, before []string) {
-	writeFile(t, manifests+"crashing.yaml", crashingPod)
-	t.Cleanup(func() { assert.NoError(t, os.Remove(manifests+"crashing.yaml")) })
-	testbed.Eventually(t, "a pod to crash", func() error {
-		exited, err := containers(t, oldSocket(), runtimeapi.ContainerState_CONTAINER_EXITED)
-		if exited["crashing"] == "" {
-			return cmp.Or(err, errors.New("it has no exited container"))
-		}
-		return nil
-	})
+	addCrashingPod(t)
+	assert.Contains(t, migrate(t, "--containerd-config=/etc/containerd/config.toml"), "pod-infra-container-image: "+pauseImage)
+	refusal, err := watch(t, nil, "--apply", "--log-level=debug")
+	require.Error(t, err)
+	assert.Contains(t, refusal, "--log-level has no effect on a move")
 
 	plan := migrate(t)
 	assert.Contains(t, plan, "pod-infra-container-image: "+pauseImage)
@@ -92,6 +84,25 @@ func testKilledAtEachStep(t *testing.T, before []string) {
 
 	killAtEachStep(t, "--rollback")
 	requireRestarted(t, moved, requireOldNode(t))
+}
+
+// kubelet has worked with criserver for a while when the move is undone, and has restarted a container.
+func testKilledAndUndone(t *testing.T, before []string) {
+	addCrashingPod(t)
+	var crashed string
+	_, err := watch(t, func(line string, process *os.Process) {
+		if strings.HasSuffix(line, "Wait until the pods run") {
+			require.NoError(t, process.Signal(syscall.SIGKILL))
+			crashed = awaitCrash(t, ourSocket, awaitCrash(t, ourSocket, ""))
+		}
+	}, "--apply")
+	require.Error(t, err)
+	awaitLockers(t, ourSocket)
+	requireKeptOnlyOnDocker(t, before, requirePodsOn(t, ourSocket))
+
+	migrate(t, "--rollback")
+	requireKeptOnlyOnDocker(t, before, requireOldNode(t))
+	assert.NotContains(t, run(t, "docker", "ps", "--all", "--quiet", "--no-trunc")+run(t, "ctr", "--namespace", "k8s.io", "containers", "list", "--quiet"), crashed)
 }
 
 func testFailedStep(t *testing.T, before []string) {

@@ -1,6 +1,8 @@
 package migrate
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -58,14 +61,34 @@ spec:
   - {name: crashing, image: ` + programImage + `, imagePullPolicy: Never, command: [/bin/busybox, "false"]}
 `
 
-// containers returns the IDs of a server's containers in one state, by name.
+// addCrashingPod keeps one until the test ends.
+func addCrashingPod(t *testing.T) {
+	writeFile(t, manifests+"crashing.yaml", crashingPod)
+	t.Cleanup(func() { assert.NoError(t, os.Remove(manifests+"crashing.yaml")) })
+	awaitCrash(t, oldSocket(), "")
+}
+
+// awaitCrash returns the crashing pod's latest dead container, once that is another than the given one.
+func awaitCrash(t *testing.T, endpoint, former string) (id string) {
+	testbed.Eventually(t, "a container to crash", func() error {
+		exited, err := containers(t, endpoint, runtimeapi.ContainerState_CONTAINER_EXITED)
+		if id = exited["crashing"]; id == "" || id == former {
+			return cmp.Or(err, errors.New("there is no new dead container"))
+		}
+		return nil
+	})
+	return id
+}
+
+// containers returns the IDs of a server's latest containers in one state, by name.
 func containers(t *testing.T, endpoint string, state runtimeapi.ContainerState) (map[string]string, error) {
 	conn, err := grpc.NewClient(endpoint, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	defer conn.Close()
 	response, err := runtimeapi.NewRuntimeServiceClient(conn).ListContainers(t.Context(), &runtimeapi.ListContainersRequest{})
 	ids := map[string]string{}
-	for _, container := range response.GetContainers() {
+	byAge := func(a, b *runtimeapi.Container) int { return cmp.Compare(a.GetCreatedAt(), b.GetCreatedAt()) }
+	for _, container := range slices.SortedFunc(slices.Values(response.GetContainers()), byAge) {
 		if container.GetState() == state {
 			ids[container.GetMetadata().GetName()] = container.GetId()
 		}
@@ -86,6 +109,13 @@ func lockers(t *testing.T, endpoint string) (ids []string, err error) {
 		ids = append(ids, running[name])
 	}
 	return ids, nil
+}
+
+func awaitLockers(t *testing.T, endpoint string) {
+	testbed.Eventually(t, "the pods to run", func() error {
+		_, err := lockers(t, endpoint)
+		return err
+	})
 }
 
 // requirePodsOn does not wait for the containers, since the command must have. It returns their IDs.

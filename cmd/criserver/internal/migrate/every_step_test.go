@@ -32,6 +32,10 @@ func (f fault) strike(n *fakeNode, nth int, run func(*Mover, context.Context) er
 	defer interrupt()
 	count := 0
 	hook := func(name string) error {
+		// A kill at a question leaves the node as one at the next change does.
+		if f.kill && count < nth && isQuestion(name) {
+			return nil
+		}
 		if count++; count == nth {
 			struck = name
 		}
@@ -68,7 +72,7 @@ func atEveryEffect(t *testing.T, faults []fault, test func(t *testing.T, n *fake
 						struck := test(t, n, f, nth)
 						require.False(t, t.Failed(), "at effect %d, %s:\n%s", nth, struck, &n.out)
 						if struck == "" {
-							require.Greater(t, nth, 20, "effects were counted")
+							require.Greater(t, nth, 15, "effects were counted")
 							return
 						}
 					}

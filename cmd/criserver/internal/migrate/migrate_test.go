@@ -33,11 +33,15 @@ func on(t *testing.T, routes []route, test func(t *testing.T, n *fakeNode)) {
 	}
 }
 
+func isQuestion(effect string) bool {
+	return slices.Contains([]string{"Version", "Status", "ListPodSandbox", "ListContainers", "PodSandboxStatus", "survey"}, effect)
+}
+
 // changes records, from now on, each effect that is no mere question.
 func (n *fakeNode) changes() *[]string {
 	var names []string
 	n.onEffect = func(name string) error {
-		if !slices.Contains([]string{"Version", "Status", "ListPodSandbox", "ListContainers", "PodSandboxStatus", "survey"}, name) {
+		if !isQuestion(name) {
 			names = append(names, name)
 		}
 		return nil
