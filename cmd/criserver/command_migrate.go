@@ -104,6 +104,10 @@ func changeNode(ctx context.Context, change func(context.Context) error) error {
 // thisProgram gives a move the parts of criserver that it needs.
 type thisProgram struct{}
 
+func (thisProgram) CRIDockerdDefaults(ctx context.Context, binary string) ([]string, error) {
+	return convert.CRIDockerdDefaults(ctx, binary)
+}
+
 func (thisProgram) FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error) {
 	return convert.FromCRIDockerd(args, target)
 }

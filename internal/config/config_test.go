@@ -316,7 +316,7 @@ func TestReferenceMatchesTheFlags(t *testing.T) {
 	Default().flags().VisitAll(func(flag *pflag.Flag) { actual[flag.Name] = flag.DefValue })
 	assert.Equal(t, actual, documented, "the settings and defaults in docs/configuration.md")
 
-	guide := repositoryFile(t, "docs/migration.md")
+	guide := repositoryFile(t, "docs/migration-settings.md")
 	for _, ignored := range ignoredFlags {
 		assert.Contains(t, guide, "`--"+ignored.name+"`")
 	}

@@ -61,6 +61,9 @@ type fakeNode struct {
 	files nodetest.Files
 	out   bytes.Buffer
 
+	// noRuntimeConfig makes the servers older than that call.
+	noRuntimeConfig bool
+
 	noSystemd bool
 	units     map[string]*fakeUnit
 	// loaded is the files at the last daemon-reload.

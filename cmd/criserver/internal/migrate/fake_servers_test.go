@@ -54,6 +54,14 @@ func (s fakeServer) Status(ctx context.Context, _ *runtimeapi.StatusRequest, _ .
 	return &runtimeapi.StatusResponse{}, s.call(ctx, "Status", nil)
 }
 
+func (s fakeServer) RuntimeConfig(ctx context.Context, _ *runtimeapi.RuntimeConfigRequest, _ ...grpc.CallOption) (*runtimeapi.RuntimeConfigResponse, error) {
+	if s.n.noRuntimeConfig {
+		return nil, status.Error(codes.Unimplemented, "unknown method")
+	}
+	linux := &runtimeapi.LinuxRuntimeConfiguration{CgroupDriver: runtimeapi.CgroupDriver_CGROUPFS}
+	return &runtimeapi.RuntimeConfigResponse{Linux: linux}, s.call(ctx, "RuntimeConfig", nil)
+}
+
 func (s fakeServer) ListPodSandbox(ctx context.Context, _ *runtimeapi.ListPodSandboxRequest, _ ...grpc.CallOption) (*runtimeapi.ListPodSandboxResponse, error) {
 	response := &runtimeapi.ListPodSandboxResponse{}
 	return response, s.call(ctx, "ListPodSandbox", func(sandbox *fakeSandbox) {
@@ -139,9 +147,12 @@ func (s fakeServer) RemovePodSandbox(ctx context.Context, request *runtimeapi.Re
 // fakeCriserver is the rest of the program.
 type fakeCriserver struct{ *fakeNode }
 
-func (fakeCriserver) FromCRIDockerd(_ []string, target convert.Target) (*convert.Result, error) {
-	text := fmt.Sprintf("backend: %s\nadopt-pods: %t\n", target.Backend, target.Backend == config.Docker)
-	return &convert.Result{Files: []convert.File{{Path: target.ConfigFile, Content: []byte(text), Mode: 0o644}}}, nil
+func (fakeCriserver) CRIDockerdDefaults(context.Context, string) ([]string, error) {
+	return []string{"--pod-infra-container-image=old.example/pause:1", "--network-plugin="}, nil
+}
+
+func (fakeCriserver) FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error) {
+	return convert.FromCRIDockerd(args, target)
 }
 
 func (fakeCriserver) FromContainerd(_ context.Context, _ convert.Containerd, target convert.Target) (*convert.Result, error) {

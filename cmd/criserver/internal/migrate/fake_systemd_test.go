@@ -157,6 +157,8 @@ func (s fakeSystemd) All() ([]node.Process, error) {
 		process := node.Process{PID: unit.pid, Args: []string{"/usr/bin/" + unit.program}, Directory: "/"}
 		if unit.program == "kubelet" {
 			process.Args = s.kubeletArgs
+		} else if unit.program == "cri-dockerd" {
+			process.Args = append(process.Args, "--network-plugin=cni")
 		}
 		if !s.noSystemd {
 			process.Service = name

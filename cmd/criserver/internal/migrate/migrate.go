@@ -3,9 +3,9 @@
 // A move is a list of steps, each of which can be repeated. A journal says which has begun, and holds all that is
 // needed to go on or to go back, so a later run needs nothing from a process that has since been stopped.
 //
-// No server sees the pods of another, so a kubelet that changed servers would start them a second time. Two drop-ins
-// prevent that, even across a reboot. One keeps kubelet from starting until just one server has pods, and the other
-// keeps cri-dockerd from starting while the node is criserver's.
+// A kubelet that does not find its pods on a new server starts them a second time. Two drop-ins prevent that,
+// even across a reboot. One keeps kubelet from starting until just one server has pods, and the other keeps
+// cri-dockerd from starting while the node is criserver's.
 package migrate
 
 import (
@@ -24,6 +24,7 @@ import (
 
 // Criserver is what a move needs of the rest of the program.
 type Criserver interface {
+	CRIDockerdDefaults(ctx context.Context, binary string) ([]string, error)
 	FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error)
 	FromContainerd(ctx context.Context, from convert.Containerd, target convert.Target) (*convert.Result, error)
 	DisablePlugin(ctx context.Context, from convert.Containerd) ([]convert.File, error)

@@ -94,17 +94,7 @@ func (m *Mover) planServer(ctx context.Context, p *plan) (err error) {
 }
 
 func (m *Mover) planSettings(ctx context.Context, p *plan) (err error) {
-	target := convert.Target{Backend: p.Backend, ConfigFile: config.DefaultFile}
-	switch process := p.server.process; {
-	case p.From == plugin:
-		p.converted, err = m.Criserver.FromContainerd(ctx, m.asContainerd(process, p.OldEndpoint), target)
-	case process.PID == p.kubeletProcess.PID:
-		p.note("cri-dockerd is built into %s, so its settings cannot be read: compare the CNI directories and the pause image.", process.Name())
-		p.converted, err = m.Criserver.FromCRIDockerd(nil, target)
-	default:
-		p.converted, err = m.Criserver.FromCRIDockerd(process.Args[1:], target)
-	}
-	if err != nil {
+	if p.converted, err = m.convertSettings(ctx, p); err != nil {
 		return err
 	}
 	if p.SettingsFiles, err = m.planChanges(p.converted.Files); err != nil {
@@ -129,6 +119,29 @@ func (m *Mover) planSettings(ctx context.Context, p *plan) (err error) {
 		p.obstacle("a file in config.d gives criserver the old server's socket, %s (remove its container-runtime-endpoint)", p.Endpoint)
 	}
 	return nil
+}
+
+func (m *Mover) convertSettings(ctx context.Context, p *plan) (*convert.Result, error) {
+	process, target := p.server.process, convert.Target{Backend: p.Backend, ConfigFile: config.DefaultFile}
+	if p.From == plugin {
+		return m.Criserver.FromContainerd(ctx, m.asContainerd(process, p.OldEndpoint), target)
+	}
+	err := m.ask(p.OldEndpoint, func(server pods.Server) (err error) {
+		target.CgroupDriver, err = server.CgroupDriver(ctx)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if process.PID == p.kubeletProcess.PID {
+		p.note("cri-dockerd is built into %s, so its settings cannot be read: compare the CNI directories and the pause image.", process.Name())
+		return m.Criserver.FromCRIDockerd(nil, target)
+	}
+	defaults, err := m.Criserver.CRIDockerdDefaults(ctx, process.Binary)
+	if err != nil {
+		return nil, err
+	}
+	return m.Criserver.FromCRIDockerd(slices.Concat(defaults, process.Args[1:]), target)
 }
 
 func (m *Mover) planPods(ctx context.Context, p *plan) (err error) {

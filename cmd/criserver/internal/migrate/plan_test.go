@@ -67,6 +67,19 @@ func TestThePlanFromCRIDockerd(t *testing.T) {
 	})
 }
 
+func TestThePlanKeepsWhatCRIDockerdHasWithoutAFlag(t *testing.T) {
+	on(t, []route{{criDockerd, config.Containerd}}, func(t *testing.T, n *fakeNode) {
+		plan := n.show()
+		assert.Contains(t, plan, "pod-infra-container-image: old.example/pause:1")
+		assert.Contains(t, plan, "cgroup-driver: cgroupfs")
+
+		n.noRuntimeConfig = true
+		plan = n.show()
+		assert.NotContains(t, plan, "cgroup-driver:")
+		assert.Contains(t, plan, "a kubelet older than 1.31 needs the same cgroupDriver")
+	})
+}
+
 func TestANodeWithoutSystemdGetsCommands(t *testing.T) {
 	on(t, []route{inPlace}, func(t *testing.T, n *fakeNode) {
 		n.noSystemd = true

@@ -34,7 +34,7 @@ func (v *move) restoreSettings(ctx context.Context) error {
 func (v *move) stopCRIDockerd(ctx context.Context) error {
 	// Disabling is not enough: kubelet's unit may pull these in, and an upgrade of their package starts them.
 	// A failed condition skips a unit, and unlike a mask it does not fail a kubelet that requires that unit.
-	const why = "This node uses criserver, whose pods cri-dockerd does not see. Return with criserver migrate --rollback."
+	const why = "This node uses criserver, whose pods cri-dockerd cannot manage. Return with criserver migrate --rollback."
 	for _, unit := range v.OldUnits {
 		if err := v.hold(unit.Name, "Condition", why); err != nil {
 			return err

@@ -8,10 +8,13 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -41,6 +44,17 @@ func Dial(socket string) (Server, error) {
 		return Server{}, err
 	}
 	return Server{runtimeapi.NewRuntimeServiceClient(conn), func() { conn.Close() }}, nil
+}
+
+// CgroupDriver returns the one that the server gives kubelet, or "" if it is too old to say.
+func (s Server) CgroupDriver(ctx context.Context) (string, error) {
+	response, err := s.RuntimeConfig(ctx, &runtimeapi.RuntimeConfigRequest{})
+	if status.Code(err) == codes.Unimplemented {
+		return "", nil
+	} else if err != nil {
+		return "", fmt.Errorf("ask for the cgroup driver: %w", err)
+	}
+	return strings.ToLower(response.GetLinux().GetCgroupDriver().String()), nil
 }
 
 // Pod is the sandboxes and containers of one of kubelet's pods, the dead ones included.
