@@ -81,7 +81,9 @@ func (v *move) restore(changes []change, edited func(c change, present *node.Con
 		case err != nil:
 		case sameData(present, c.New):
 			err = v.Files.Write(c.Path, c.Former)
-		case !sameData(present, c.Former):
+		case sameData(present, c.Former):
+			err = v.Files.RemoveDrafts(c.Path)
+		default:
 			err = edited(c, present)
 		}
 		if err != nil {

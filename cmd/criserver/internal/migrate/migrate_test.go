@@ -34,7 +34,7 @@ func on(t *testing.T, routes []route, test func(t *testing.T, n *fakeNode)) {
 }
 
 func isQuestion(effect string) bool {
-	return slices.Contains([]string{"Version", "Status", "ListPodSandbox", "ListContainers", "PodSandboxStatus", "survey"}, effect)
+	return slices.Contains([]string{"Version", "Status", "RuntimeConfig", "ListPodSandbox", "ListContainers", "PodSandboxStatus", "survey"}, effect)
 }
 
 // changes records, from now on, each effect that is no mere question.
@@ -268,6 +268,7 @@ func TestRollbackReadsAJournalOfVersion1(t *testing.T) {
 		require.NoError(t, n.apply())
 		assert.Equal(t, os.FileMode(0o600), n.files[journalFile].Mode)
 		n.files.Set(journalFile, string(stored))
+		n.files.Set(config.DefaultFile, "backend: containerd\nadopt-pods: false\n") // What that move wrote.
 		require.NoError(t, n.rollback())
 		n.assertBack(before)
 	})

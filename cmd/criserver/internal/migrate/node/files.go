@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"syscall"
 
 	"github.com/moby/sys/atomicwriter"
@@ -24,6 +25,8 @@ type Files interface {
 	Read(path string) (*Content, error)
 	// Write replaces a file, or removes it if content is nil. A power cut leaves the old content or the new.
 	Write(path string, content *Content) error
+	// RemoveDrafts removes what killed writes of a file have left beside it, which may hold secrets. Write does so too.
+	RemoveDrafts(path string) error
 	// Glob is [filepath.Glob].
 	Glob(pattern string) ([]string, error)
 }
@@ -44,7 +47,10 @@ func (Disk) Read(path string) (*Content, error) {
 }
 
 // Write implements [Files]. It writes through a symbolic link, and keeps the file's owner.
-func (Disk) Write(path string, content *Content) error {
+func (d Disk) Write(path string, content *Content) error {
+	if err := d.RemoveDrafts(path); err != nil {
+		return err
+	}
 	if content == nil {
 		if err := os.Remove(path); errors.Is(err, fs.ErrNotExist) {
 			return nil
@@ -53,9 +59,7 @@ func (Disk) Write(path string, content *Content) error {
 		}
 		return syncDirectory(filepath.Dir(path))
 	}
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
+	path = followLinks(path)
 	if err := makeDirectory(filepath.Dir(path)); err != nil {
 		return err
 	}
@@ -70,6 +74,31 @@ func (Disk) Write(path string, content *Content) error {
 		}
 	}
 	return syncDirectory(filepath.Dir(path))
+}
+
+// RemoveDrafts implements [Files]. The lock on the move shows that no write is under way.
+func (Disk) RemoveDrafts(path string) error {
+	dir, name := filepath.Split(followLinks(path))
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	// The name is that of New in atomicwriter.go.
+	draft := regexp.MustCompile(`^\.tmp-` + regexp.QuoteMeta(name) + `\d+$`)
+	for _, entry := range entries {
+		if draft.MatchString(entry.Name()) {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
+}
+
+// followLinks leaves the path of a missing file as it is.
+func followLinks(path string) string {
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		return target
+	}
+	return path
 }
 
 // Glob implements [Files].

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/moby/sys/atomicwriter"
 	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -30,6 +31,30 @@ func TestDisk(t *testing.T) {
 	got, err = Disk{}.Read(file)
 	require.NoError(t, err)
 	assert.Nil(t, got)
+}
+
+func TestTheDraftOfAKilledWriteIsRemoved(t *testing.T) {
+	for name, next := range map[string]func(path string) error{
+		"Write":        func(path string) error { return Disk{}.Write(path, &Content{Mode: 0o600}) },
+		"Remove":       func(path string) error { return Disk{}.Write(path, nil) },
+		"RemoveDrafts": Disk{}.RemoveDrafts,
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			file, other := filepath.Join(dir, "a.conf"), filepath.Join(dir, ".tmp-a.conf.bak1")
+			require.NoError(t, os.WriteFile(other, nil, 0o600))
+			// A writer that is never closed leaves what a killed one does.
+			killed, err := atomicwriter.New(file, 0o600)
+			require.NoError(t, err)
+			_, err = killed.Write([]byte("secret"))
+			require.NoError(t, err)
+
+			require.NoError(t, next(file))
+			left, err := filepath.Glob(filepath.Join(dir, ".*"))
+			require.NoError(t, err)
+			assert.Equal(t, []string{other}, left)
+		})
+	}
 }
 
 func TestLock(t *testing.T) {

@@ -38,6 +38,9 @@ func (f Files) Write(path string, content *node.Content) error {
 	return nil
 }
 
+// RemoveDrafts implements [node.Files]. A write in memory leaves none.
+func (Files) RemoveDrafts(string) error { return nil }
+
 // Glob implements [node.Files].
 func (f Files) Glob(pattern string) ([]string, error) {
 	found := map[string]bool{}
