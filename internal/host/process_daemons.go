@@ -5,6 +5,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+
+	"github.com/prometheus/procfs"
 )
 
 // Daemons returns the node's processes of a program. It leaves out those in containers, which may be
@@ -30,16 +32,7 @@ func sameAsOurs(pid int, file string) bool {
 // that have this prefix. It needs no daemon, and containers go on running while theirs is away.
 func PodProcesses(namespacePrefix string) ([]string, error) {
 	processes, err := listProcesses()
-	shims := map[int]bool{}
-	for _, process := range processes {
-		if !strings.HasPrefix(process.Comm, "containerd-shim") {
-			continue
-		}
-		args := commandLine(process.PID)
-		if i := slices.Index(args, "-namespace"); i >= 0 && i+1 < len(args) && strings.HasPrefix(args[i+1], namespacePrefix) {
-			shims[process.PID] = true
-		}
-	}
+	shims := shimsAmong(processes, namespacePrefix)
 	var found []string
 	for _, process := range processes {
 		if shims[process.PPID] && process.State != zombie && inCgroupWith(process.PID, "kubepods") {
@@ -47,4 +40,19 @@ func PodProcesses(namespacePrefix string) ([]string, error) {
 		}
 	}
 	return found, err
+}
+
+// shimsAmong knows the node's shims by their PID namespace, since a daemon from a snap has a mount namespace of its own.
+func shimsAmong(processes []procfs.ProcStat, namespacePrefix string) map[int]bool {
+	shims := map[int]bool{}
+	for _, process := range processes {
+		if !strings.HasPrefix(process.Comm, "containerd-shim") || !sameAsOurs(process.PID, "ns/pid") {
+			continue
+		}
+		args := readCommandLine(process.PID)
+		if i := slices.Index(args, "-namespace"); i >= 0 && i+1 < len(args) && strings.HasPrefix(args[i+1], namespacePrefix) {
+			shims[process.PID] = true
+		}
+	}
+	return shims
 }

@@ -64,6 +64,10 @@ func commandLine(pid int) []string {
 	if its != own {
 		return nil
 	}
+	return readCommandLine(pid)
+}
+
+func readCommandLine(pid int) []string {
 	process, err := procfs.NewProc(pid)
 	if err != nil {
 		return nil
