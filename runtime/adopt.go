@@ -107,6 +107,10 @@ func (s *Service) adoptPod(ctx context.Context, found *cridockerd.Pod) error {
 	if found.Record == nil {
 		return s.adoptLateContainers(ctx, found)
 	}
+	if s.pods.ByID(found.ID) != nil {
+		// A pod of ours is not known by its ID, and a second record would hide it.
+		return errors.New("only some of it is cri-dockerd's: criserver made the pod")
+	}
 	record := found.Record
 	live := slices.ContainsFunc(found.Containers, func(c *statev1.Container) bool { return c.GetPhase() == statev1.Container_RUNNING })
 	if live && record.GetPhase() == statev1.Pod_STOPPED {

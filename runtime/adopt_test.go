@@ -16,8 +16,10 @@ import (
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/backend/fake"
+	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/state"
+	"github.com/criserver/criserver/proto/statev1"
 )
 
 // oldNode is a node whose server is down, with one pod of cri-dockerd's.
@@ -197,25 +199,66 @@ func TestAnAdoptedPodLivesLikeAnyOther(t *testing.T) {
 	})
 }
 
+func (n oldNode) losePodRecord(adopt bool) {
+	n.crash()
+	synctest.Wait()
+	require.NoError(n.t, os.WriteFile(filepath.Join(n.root, "pods", n.pod, "record"), []byte("torn"), 0o600))
+	n.options.AdoptPods = adopt
+	n.start()
+	n.settle()
+}
+
 func TestAnAdoptedPodOutlivesTheLossOfItsRecord(t *testing.T) {
-	onOldNode(t, func(t *testing.T, n oldNode) {
-		lose := func(adopt bool) {
-			n.crash()
-			synctest.Wait()
-			require.NoError(t, os.WriteFile(filepath.Join(n.root, "pods", n.pod, "record"), []byte("torn"), 0o600))
-			n.options.AdoptPods = adopt
-			n.start()
-			n.settle()
-		}
+	onOldNode(t, func(_ *testing.T, n oldNode) {
 		n.start()
-		lose(true)
+		n.losePodRecord(true)
 		n.assertAdopted()
 		n.audit()
-		lose(false)
+		n.losePodRecord(false)
 		n.assertForgotten()
 
 		n.options.AdoptPods = true
 		n.restart()
+	})
+}
+
+func TestALostAdoptionWithAContainerOfOursKeepsItsAddressUntilItIsStopped(t *testing.T) {
+	onOldNode(t, func(t *testing.T, n oldNode) {
+		n.start()
+		ours := n.run(n.pod, "new", sleeper)
+		n.losePodRecord(false)
+		n.daemon.Exit(ours, 1)
+		n.settle()
+		n.assertUntouched()
+		assert.Equal(t, running, n.status(n.running).GetState())
+
+		require.NoError(t, n.tryRemovePod(t.Context(), n.pod))
+		assert.Empty(t, n.daemon.Containers())
+		n.node.with(func() { assert.Empty(t, n.node.leases) })
+	})
+}
+
+func TestAPodOfOursIsNotAdoptedForWhatCRIDockerdAddedToIt(t *testing.T) {
+	on(t, fake.Docker, func(t *testing.T, r *rig) {
+		run, err := call(t.Context(), r, (*Service).RunPodSandbox, podRequest("web"))
+		require.NoError(t, err)
+		pod := run.GetPodSandboxId()
+		r.run(pod, "app", sleeper)
+		r.crash()
+		synctest.Wait()
+		r.node.with(func() {
+			r.node.oldPods[pod] = &cridockerd.Pod{Name: "web", Record: &statev1.Pod{
+				Key: pod, Id: pod, Adopted: true, Phase: statev1.Pod_BROKEN, Config: podRequest("web").GetConfig(), Attachment: &statev1.Attachment{Config: []byte("{}")},
+			}}
+		})
+		added := r.runOldContainer(pod, "added", 1)
+		r.options.AdoptPods = true
+		r.start()
+		r.settle()
+		assert.Equal(t, ready, r.podStatus(pod).GetState())
+		r.node.with(func() { assert.Contains(t, r.node.leases, pod) })
+		assert.Contains(t, *r.service().adoption.refused.Load(), "criserver made the pod")
+		r.daemon.Delete(added)
 	})
 }
 

@@ -60,10 +60,15 @@ func (s *Service) undoAdoptions(pods []*statev1.Pod, containers []*statev1.Conta
 }
 
 // forgetLostAdoptions is for an adopted pod whose record is lost, and that was not adopted again. It is
-// cri-dockerd's once more. Rebuilding it as a broken pod would free an address that its containers still use.
+// cri-dockerd's once more. One with a container of ours cannot be given back, and is rebuilt like any other,
+// with its adopted containers, so that its address is not freed under them.
 func (s *Service) forgetLostAdoptions(listed []backend.Listed) {
 	for _, item := range listed {
 		if !s.lost.pods[item.ID] || item.Labels[backend.LabelKey] != "" {
+			continue
+		}
+		if slices.ContainsFunc(listed, func(other backend.Listed) bool { return other.Labels[backend.LabelPodKey] == item.ID }) {
+			s.lost.adopted[item.ID] = true
 			continue
 		}
 		adopted, _ := adoptedIn(item.ID, slices.Collect(maps.Values(s.lost.podless)))

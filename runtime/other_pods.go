@@ -3,16 +3,13 @@ package runtime
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/sirupsen/logrus"
+
+	"github.com/criserver/criserver/internal/backend"
 )
 
-const (
-	reasonOtherPods = "OtherCRIServerHasPods"
-	// namedOthers keeps a condition's message readable.
-	namedOthers = 5
-)
+const reasonOtherPods = "OtherCRIServerHasPods"
 
 // lookForOtherPods looks on both daemons, because kubelet would start a pod again whichever one runs it.
 func (s *Service) lookForOtherPods(ctx context.Context) error {
@@ -41,10 +38,7 @@ func (s *Service) otherPodsError() error {
 	if others == nil || len(*others) == 0 {
 		return nil
 	}
-	names := strings.Join((*others)[:min(len(*others), namedOthers)], ", ")
-	if more := len(*others) - namedOthers; more > 0 {
-		names += fmt.Sprintf(" and %d more", more)
-	}
+	names := backend.NameStrangers(*others)
 	if refused := s.adoption.refused.Load(); refused != nil && *refused != "" {
 		names += ". Not adopted: " + *refused
 	}

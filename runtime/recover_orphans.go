@@ -133,6 +133,9 @@ func (s *Service) rebuildPod(key, id string, who identity, createdAt time.Time) 
 		},
 		Namespaces: s.namespacePaths(key), ShmPath: s.shmPath(key), HasPause: true, Attachment: &statev1.Attachment{},
 	}
+	if s.lost.adopted[key] {
+		record.Adopted, record.PauseId = true, key
+	}
 	p := newPod(record)
 	s.pods.Adopt(p)
 	p.Log().Warn("The pod's record was lost: it is listed as not ready, so that it can be removed")

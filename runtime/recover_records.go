@@ -15,6 +15,8 @@ type lostRecords struct {
 	pods, containers map[string]bool
 	// podless are whole records of containers whose pod's record is lost.
 	podless map[string]*statev1.Container
+	// adopted are those of the pods whose pause container is cri-dockerd's.
+	adopted map[string]bool
 }
 
 // load reads the state into memory, and resumes the logs of running containers.
@@ -49,7 +51,10 @@ func (s *Service) load() error {
 		}
 		s.restorePod(newPod(record), used[record.GetKey()])
 	}
-	s.lost = lostRecords{pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers), podless: map[string]*statev1.Container{}}
+	s.lost = lostRecords{
+		pods: setOf(append(damagedPods, s.unrecordedPods()...)), containers: setOf(damagedContainers),
+		podless: map[string]*statev1.Container{}, adopted: map[string]bool{},
+	}
 	for _, record := range containers {
 		if p := s.pods.ByKey(record.GetPodKey()); p != nil {
 			s.restoreContainer(p, record)

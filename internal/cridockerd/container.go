@@ -2,16 +2,15 @@ package cridockerd
 
 import (
 	"context"
-	"fmt"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/mount"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/internal/dockerinspect"
 	"github.com/criserver/criserver/internal/spec"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -28,7 +27,7 @@ func (r reader) container(ctx context.Context, podID string, inspected *containe
 		return nil, err
 	}
 	record := &statev1.Container{
-		Key: inspected.ID, Id: inspected.ID, PodKey: podID, PodId: podID, Adopted: true, CreatedAt: parseTime(inspected.Created),
+		Key: inspected.ID, Id: inspected.ID, PodKey: podID, PodId: podID, Adopted: true, CreatedAt: nanoseconds(inspected.Created),
 		Metadata: &runtimeapi.ContainerMetadata{Name: name.container, Attempt: name.attempt},
 		Image:    &runtimeapi.ImageSpec{Image: config.Image}, ImageId: inspected.Image,
 		Mounts: bindMounts(inspected.Mounts), Resources: resources(inspected.HostConfig),
@@ -38,8 +37,7 @@ func (r reader) container(ctx context.Context, podID string, inspected *containe
 	if path := config.Labels[LabelLogPath]; filepath.IsAbs(path) {
 		record.LogDirectory, record.LogPath = filepath.Dir(path), filepath.Base(path)
 		if inspected.HostConfig.LogConfig.Type == "json-file" {
-			// Docker names the file only once the container has started.
-			record.LogTarget = filepath.Join(r.dataRoot, "containers", inspected.ID, inspected.ID+"-json.log")
+			record.LogTarget = dockerinspect.JSONLog(r.dataRoot, inspected.ID)
 		}
 	}
 	setState(record, inspected.State)
@@ -47,8 +45,8 @@ func (r reader) container(ctx context.Context, podID string, inspected *containe
 }
 
 func setState(record *statev1.Container, state *container.State) {
-	record.StartedAt = parseTime(state.StartedAt)
-	finishedAt := parseTime(state.FinishedAt)
+	record.StartedAt = nanoseconds(state.StartedAt)
+	finishedAt := nanoseconds(state.FinishedAt)
 	switch {
 	case state.Running:
 		record.Phase, record.Pid = statev1.Container_RUNNING, int64(state.Pid)
@@ -73,7 +71,7 @@ func setState(record *statev1.Container, state *container.State) {
 func (r reader) nameImage(ctx context.Context, record *statev1.Container) error {
 	image, err := r.api.ImageInspect(ctx, record.GetImageId())
 	if err != nil && !errdefs.IsNotFound(err) {
-		return daemonError{fmt.Errorf("inspect image %s: %w", record.GetImageId(), err)}
+		return inspectError("image "+record.GetImageId(), err)
 	}
 	record.ImageName, record.ImageRef = record.GetImage().GetImage(), "docker://"+record.GetImageId()
 	if len(image.RepoTags) > 0 {
@@ -110,11 +108,10 @@ func resources(host *container.HostConfig) *runtimeapi.LinuxContainerResources {
 	}
 }
 
-// parseTime returns zero for Docker's "never", which is in the year 1.
-func parseTime(text string) int64 {
-	parsed, err := time.Parse(time.RFC3339Nano, text)
-	if err != nil || parsed.Unix() <= 0 {
-		return 0
+// nanoseconds returns zero for Docker's "never".
+func nanoseconds(text string) int64 {
+	if parsed := dockerinspect.Time(text); !parsed.IsZero() {
+		return parsed.UnixNano()
 	}
-	return parsed.UnixNano()
+	return 0
 }

@@ -45,9 +45,13 @@ func TestPodsThatANewContainerCouldNotJoinAreRefused(t *testing.T) {
 	assert.ErrorContains(t, plain.admit(&container.HostConfig{NetworkMode: "none", Runtime: "gone"}), "no longer in daemon.json")
 }
 
-// cacheAdd writes a file as libcni does.
 func cacheAdd(t *testing.T, n *Node, network, capabilities string, addresses ...string) (path string) {
-	config, err := json.Marshal(fmt.Appendf(nil, `{"cniVersion": "1.0.0", "name": %q, "plugins": [{"type": "bridge"}]}`, network))
+	return cacheConfig(t, n, network, `"plugins": [{"type": "bridge"}]`, capabilities, addresses...)
+}
+
+// cacheConfig writes a file as libcni does.
+func cacheConfig(t *testing.T, n *Node, network, plugins, capabilities string, addresses ...string) (path string) {
+	config, err := json.Marshal(fmt.Appendf(nil, `{"cniVersion": "1.0.0", "name": %q, %s}`, network, plugins))
 	require.NoError(t, err)
 	var ips []string
 	for _, address := range addresses {
@@ -103,6 +107,15 @@ func TestARunningPodNeedsAWholeAdd(t *testing.T) {
 	cacheAdd(t, n, "pods", `{}`)
 	_, err = readNetwork(n, statev1.Pod_READY)
 	assert.ErrorContains(t, err, "no IP address")
+}
+
+func TestAPodOfKubenetIsRefused(t *testing.T) {
+	n := New(Options{CNICacheDir: t.TempDir()})
+	cacheConfig(t, n, "kubenet", `"type": "bridge"`, `{}`, "10.0.0.7/24")
+	for _, phase := range []statev1.Pod_Phase{statev1.Pod_READY, statev1.Pod_STOPPED} {
+		_, err := readNetwork(n, phase)
+		assert.ErrorContains(t, err, `its network "kubenet" is no list of CNI plugins`)
+	}
 }
 
 func TestASocketFileAloneIsNoServer(t *testing.T) {

@@ -57,13 +57,14 @@ func (n *Node) unknown(ctx context.Context, api *client.Client, known func(id st
 	all, err := members(ctx, api)
 	pods := map[string][]member{}
 	for _, m := range all {
-		if m.owner != n.options.Owner && !known(m.id) {
+		// Our own pause container stays in, or what cri-dockerd has added to its pod would seem to be a pod that has lost one.
+		if (m.owner != n.options.Owner || m.pause) && !known(m.id) {
 			pods[m.podID] = append(pods[m.podID], m)
 		}
 	}
 	for id, pod := range pods {
 		if !slices.ContainsFunc(pod, func(m member) bool { return m.owner == "" }) {
-			delete(pods, id) // It is another criserver's.
+			delete(pods, id) // It is a criserver's.
 		}
 	}
 	return pods, err

@@ -33,6 +33,13 @@ func (n *Node) readNetwork(record *statev1.Pod) error {
 	case add == nil:
 		return nil
 	}
+	list, err := libcni.NetworkConfFromBytes(add.Config)
+	if err != nil {
+		return fmt.Errorf("the configuration of its cached CNI ADD is damaged: %w", err)
+	} else if len(list.Plugins) == 0 {
+		// kubenet calls one plugin, and sets host ports itself (cri-dockerd's network/kubenet/kubenet_linux.go).
+		return fmt.Errorf("its network %q is no list of CNI plugins, as with kubenet, so its address and host ports could not be freed", add.Network)
+	}
 	capabilities, err := json.Marshal(add.CapabilityArgs)
 	if err != nil {
 		return err
@@ -42,7 +49,7 @@ func (n *Node) readNetwork(record *statev1.Pod) error {
 		record.Attachment.Arguments = append(record.Attachment.Arguments, &statev1.Attachment_Argument{Name: argument[0], Value: argument[1]})
 	}
 	record.Config.PortMappings = portMappings(capabilities)
-	record.Ips, err = n.addresses(add)
+	record.Ips, err = n.addresses(list, add)
 	if !ready {
 		record.Phase = statev1.Pod_BROKEN
 		return nil // Its DEL needs no address.
@@ -74,11 +81,7 @@ func (n *Node) cachedAdd(podID string) (*libcni.NetworkAttachment, error) {
 }
 
 // addresses puts IPv4 first, as cri-dockerd does (GetPodIPs in its network/plugins.go), so the pod's own address stays the same.
-func (n *Node) addresses(add *libcni.NetworkAttachment) ([]string, error) {
-	list, err := libcni.NetworkConfFromBytes(add.Config)
-	if err != nil {
-		return nil, fmt.Errorf("the configuration of its cached CNI ADD is damaged: %w", err)
-	}
+func (n *Node) addresses(list *libcni.NetworkConfigList, add *libcni.NetworkAttachment) ([]string, error) {
 	result, err := n.cni.GetNetworkListCachedResult(list, &libcni.RuntimeConf{ContainerID: add.ContainerID, IfName: add.IfName})
 	if err != nil {
 		return nil, fmt.Errorf("the result of its cached CNI ADD is damaged: %w", err)

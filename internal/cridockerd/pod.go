@@ -16,6 +16,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/dockerinspect"
 	"github.com/criserver/criserver/internal/state"
 	"github.com/criserver/criserver/proto/statev1"
 )
@@ -41,6 +42,15 @@ type Pod struct {
 type daemonError struct{ error }
 
 func (e daemonError) Unwrap() error { return e.error }
+
+// inspectError blames the pod for an internal error. Docker gives one for ever if a power cut has damaged a
+// container's layer, and that must not keep the other pods from being adopted.
+func inspectError(object string, err error) error {
+	if err = fmt.Errorf("inspect %s: %w", object, err); errdefs.IsInternal(err) {
+		return err
+	}
+	return daemonError{err}
+}
 
 // A reader reads pods over one connection.
 type reader struct {
@@ -125,16 +135,13 @@ func (r reader) pod(ctx context.Context, id string, all []member, known bool) (p
 
 func (r reader) inspect(ctx context.Context, m member) (*container.InspectResponse, error) {
 	if m.owner != "" {
-		return nil, fmt.Errorf("container %s belongs to the criserver of %s", m.name, m.owner)
+		return nil, fmt.Errorf("only some of it is cri-dockerd's: the criserver of %s made container %s", m.owner, m.name)
 	}
 	inspected, err := r.api.ContainerInspect(ctx, m.id)
-	switch {
-	case err != nil:
-		return nil, daemonError{fmt.Errorf("inspect container %s: %w", m.name, err)}
-	case inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil:
-		return nil, fmt.Errorf("container %s is not fully described by Docker", m.name)
+	if err != nil {
+		return nil, inspectError("container "+m.name, err)
 	}
-	return &inspected, nil
+	return &inspected, dockerinspect.CheckComplete(&inspected, m.name)
 }
 
 func (r reader) podRecord(pause *container.InspectResponse, sharesPID bool) (*statev1.Pod, error) {
@@ -150,7 +157,7 @@ func (r reader) podRecord(pause *container.InspectResponse, sharesPID bool) (*st
 	}}
 	config.Labels, config.Annotations = splitLabels(pause.Config.Labels)
 	record := &statev1.Pod{
-		Key: pause.ID, Id: pause.ID, Adopted: true, Phase: statev1.Pod_STOPPED, CreatedAt: parseTime(pause.Created), Config: config,
+		Key: pause.ID, Id: pause.ID, Adopted: true, Phase: statev1.Pod_STOPPED, CreatedAt: nanoseconds(pause.Created), Config: config,
 		Handler: host.Runtime, CgroupParent: host.CgroupParent, Hostname: pause.Config.Hostname,
 		HasPause: true, PauseId: pause.ID, ProcessLabel: pause.ProcessLabel, MountLabel: pause.MountLabel,
 	}
@@ -209,7 +216,7 @@ func (r reader) podWithoutPause(id string, first *container.InspectResponse) (*s
 	}
 	labels := map[string]string{backend.LabelPodName: name.pod.GetName(), backend.LabelPodNamespace: name.pod.GetNamespace(), backend.LabelPodUID: name.pod.GetUid()}
 	record := &statev1.Pod{
-		Key: id, Id: id, Adopted: true, Phase: statev1.Pod_STOPPED, CreatedAt: parseTime(first.Created),
+		Key: id, Id: id, Adopted: true, Phase: statev1.Pod_STOPPED, CreatedAt: nanoseconds(first.Created),
 		Config: &runtimeapi.PodSandboxConfig{Metadata: name.pod, Labels: labels},
 	}
 	return record, r.readNetwork(record)

@@ -2,10 +2,10 @@ package docker
 
 import (
 	"cmp"
-	"path/filepath"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/crilog"
+	"github.com/criserver/criserver/internal/dockerinspect"
 )
 
 // Spool implements backend.Containers. The core reads the json-file driver's file itself, because the
@@ -15,5 +15,5 @@ func (b *Backend) Spool(ref backend.Ref) crilog.Source {
 	if d := b.current.Load(); d != nil {
 		root = d.info.DockerRootDir
 	}
-	return crilog.Source{JSONFile: filepath.Join(cmp.Or(loadInfo(ref).DataRoot, root), "containers", ref.ID, ref.ID+"-json.log")}
+	return crilog.Source{JSONFile: dockerinspect.JSONLog(cmp.Or(loadInfo(ref).DataRoot, root), ref.ID)}
 }

@@ -13,6 +13,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/dockerinspect"
 )
 
 // Describe returns what docker inspect shows, with the keys of a backend.Description.
@@ -29,7 +30,7 @@ func (b *Backend) Describe(ctx context.Context, ref backend.Ref) ([]byte, error)
 	if err != nil {
 		return nil, err
 	}
-	if err := checkComplete(&inspected, ref.ID); err != nil {
+	if err := dockerinspect.CheckComplete(&inspected, ref.ID); err != nil {
 		return nil, err
 	}
 	description, err := json.Marshal(d.describeContainer(ctx, &inspected))

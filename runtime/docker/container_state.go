@@ -3,13 +3,13 @@ package docker
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/sirupsen/logrus"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/dockerinspect"
 	"github.com/criserver/criserver/internal/errclass"
 )
 
@@ -71,26 +71,19 @@ func (d *daemon) inspect(ctx context.Context, id string) (*container.InspectResp
 	if err != nil {
 		return nil, err
 	}
-	if err := checkComplete(&inspected, id); err != nil {
+	if err := dockerinspect.CheckComplete(&inspected, id); err != nil {
 		return nil, err
 	}
 	return &inspected, nil
 }
 
-func checkComplete(inspected *container.InspectResponse, id string) error {
-	if inspected.ContainerJSONBase == nil || inspected.State == nil || inspected.HostConfig == nil || inspected.Config == nil {
-		return fmt.Errorf("the daemon's description of container %s is incomplete", id)
-	}
-	return nil
-}
-
 func translateState(s *container.State) backend.State {
-	state := backend.State{StartedAt: parseTime(s.StartedAt), Message: s.Error}
+	state := backend.State{StartedAt: dockerinspect.Time(s.StartedAt), Message: s.Error}
 	switch {
 	case s.Running:
 		state.Phase, state.PID = backend.Running, s.Pid
 	case !state.StartedAt.IsZero() || s.Dead:
-		state.Phase, state.FinishedAt = backend.Exited, parseTime(s.FinishedAt)
+		state.Phase, state.FinishedAt = backend.Exited, dockerinspect.Time(s.FinishedAt)
 		state.ExitCode, state.OOMKilled = int32(s.ExitCode), s.OOMKilled
 		if !state.FinishedAt.IsZero() && state.FinishedAt.Before(state.StartedAt) {
 			// Older releases record the start late, when a quick process has already ended
@@ -99,13 +92,4 @@ func translateState(s *container.State) backend.State {
 		}
 	}
 	return state
-}
-
-// parseTime returns the zero time for Docker's "never", which is in the year 1.
-func parseTime(text string) time.Time {
-	parsed, err := time.Parse(time.RFC3339Nano, text)
-	if err != nil || parsed.Unix() <= 0 {
-		return time.Time{}
-	}
-	return parsed
 }

@@ -258,6 +258,8 @@ func TestAdoptionWaitsForCRIDockerdAndNamesWhatItCannotAdopt(t *testing.T) {
 	check := runNodeCheck(t, l.Node, "--adopt-pods")
 	assert.Contains(t, check.findings["adoption/error"], "cri-dockerd still")
 	assert.Contains(t, check.findings["adoption/warning"], oddName+" cannot be adopted")
+	assert.Contains(t, check.findings["other-cri/error"], odd.Config.GetMetadata().GetName())
+	assert.NotContains(t, check.findings["other-cri/error"], good.Config.GetMetadata().GetName(), "it need not be stopped")
 
 	l.old.Stop()
 	awaitUnready(t, l.Client, "Not adopted: "+oddName, "has no CNI ADD for it")

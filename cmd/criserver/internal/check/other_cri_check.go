@@ -2,15 +2,12 @@ package check
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
 )
-
-const namesShown = 5
 
 func (r *Report) otherCRIPods(ctx context.Context, node Node, facts *backend.Facts) {
 	const check = "other-cri"
@@ -37,10 +34,7 @@ func (r *Report) otherCRIPods(ctx context.Context, node Node, facts *backend.Fac
 		}
 		return
 	}
-	shown := strings.Join(names[:min(len(names), namesShown)], ", ")
-	if len(names) > namesShown {
-		shown += fmt.Sprintf(" and %d more", len(names)-namesShown)
-	}
+	shown := backend.NameStrangers(names)
 	fix := "Run criserver migrate for a plan to move this node. By hand: stop kubelet, and stop the pods through their own server, which frees their addresses."
 	if node.Config.AllowOtherCRIPods {
 		r.add(check, Warning, fix, "another CRI server's pods are running, as allow-other-cri-pods permits; a kubelet that owns them would start them a second time: %s", shown)
@@ -51,7 +45,7 @@ func (r *Report) otherCRIPods(ctx context.Context, node Node, facts *backend.Fac
 	r.add("migration", Note, "", "%s", changesOnLeaving(node.Config))
 }
 
-// adoption returns the names of the running containers that the server would adopt if it started now.
+// adoption returns the names of the running containers that the server would adopt.
 func (r *Report) adoption(ctx context.Context, node Node, facts *backend.Facts) (adoptable []string) {
 	const check = "adoption"
 	ctx, cancel := context.WithTimeout(ctx, 10*answerTimeout) // This is a question for each container.
@@ -72,7 +66,7 @@ func (r *Report) adoption(ctx context.Context, node Node, facts *backend.Facts) 
 	if len(pods) > 0 {
 		if err := node.CRIDockerd.Stopped(ctx); err != nil {
 			r.add(check, Error, "Do as this says, or run criserver migrate.", "%d pods can be adopted, but %v", whole, err)
-			return nil
+			return adoptable
 		}
 	}
 	r.ok(check, "%d pods of cri-dockerd are still to be adopted", whole)
