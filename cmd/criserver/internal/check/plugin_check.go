@@ -5,17 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/config"
 	"github.com/criserver/criserver/internal/nri"
+	"github.com/criserver/criserver/internal/socket"
 )
 
 // criPlugin looks for containerd's own CRI plugin. Only that starts containerd's NRI, though NRI is a
@@ -44,7 +43,9 @@ func (r *Report) nriSocket(ctx context.Context, node Node) {
 		r.add(check, Warning, "Remove it, or choose another nri-socket.", "%s exists and is not a socket, so NRI plugins cannot connect", path)
 		return
 	}
-	pid, err := listenerOf(ctx, filepath.Join(node.Root, path))
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	pid, err := socket.ListenerPID(ctx, filepath.Join(node.Root, path))
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ECONNREFUSED) {
 		r.ok(check, "%s is free", path)
 		return
@@ -60,24 +61,4 @@ func (r *Report) nriSocket(ctx context.Context, node Node) {
 	}
 	r.add(check, Warning, nri.TakenFix, "process %d (%s) listens on %s, so NRI plugins cannot connect to criserver, and new containers run without their adjustments",
 		pid, strings.TrimSpace(listener), path)
-}
-
-// listenerOf returns the process that listens on a socket.
-func listenerOf(ctx context.Context, path string) (pid int32, err error) {
-	conn, err := (&net.Dialer{Timeout: answerTimeout}).DialContext(ctx, "unix", path)
-	if err != nil {
-		return 0, err
-	}
-	defer conn.Close()
-	raw, err := conn.(syscall.Conn).SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var peer *unix.Ucred
-	var peerErr error
-	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(err, peerErr); err != nil {
-		return 0, err
-	}
-	return peer.Pid, nil
 }
