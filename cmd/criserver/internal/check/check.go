@@ -68,11 +68,15 @@ type Node struct {
 }
 
 // Report is the findings, in the order that an operator should deal with them.
-type Report struct{ Findings []Finding }
+type Report struct {
+	Findings []Finding
+	// OnlyForHandler has the findings that concern just the pods of one runtime handler, which is not the default.
+	OnlyForHandler map[Finding]string
+}
 
 // Run makes every check.
 func Run(ctx context.Context, node Node) *Report {
-	r := &Report{}
+	r := &Report{OnlyForHandler: map[Finding]string{}}
 	for _, warning := range node.Config.Warnings {
 		r.add("configuration", Warning, "Remove it, or do as this says.", "%s", warning)
 	}

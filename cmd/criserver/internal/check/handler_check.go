@@ -24,10 +24,17 @@ const (
 // handlers reports the handlers whose pods would not run. That is an error for the default and for those of
 // runtime-handlers, and a warning for the others, which the operator may not mean to use.
 func (r *Report) handlers(node Node, facts *backend.Facts) {
-	for _, fault := range facts.HandlerFaults {
-		r.add(handlersCheck, Error, fault.Fix, "%s", fault.Problem)
-	}
 	standard, _ := facts.Handler("")
+	add := func(handler string, isDefault bool, level Level, fix, message string) {
+		finding := Finding{Check: handlersCheck, Level: level, Message: message, Fix: fix}
+		r.Findings = append(r.Findings, finding)
+		if !isDefault && handler != "" && handler != standard.Resolved {
+			r.OnlyForHandler[finding] = handler
+		}
+	}
+	for _, fault := range facts.HandlerFaults {
+		add(fault.Handler, fault.Default, Error, fault.Fix, fault.Problem)
+	}
 	var sound []string
 	for _, handler := range facts.Handlers {
 		if handler.Name == "" && handler.Resolved != "" {
@@ -42,7 +49,7 @@ func (r *Report) handlers(node Node, facts *backend.Facts) {
 		}
 		faults := node.handlerFaults(handler)
 		for _, fault := range faults {
-			r.add(handlersCheck, level, fault.Fix, "%s: %s", title, fault.Problem)
+			add(handler.Name, false, level, fault.Fix, title+": "+fault.Problem)
 		}
 		if len(faults) == 0 && !slices.ContainsFunc(facts.HandlerFaults, func(f backend.HandlerFault) bool { return f.Handler == handler.Name }) {
 			sound = append(sound, title)
