@@ -157,7 +157,6 @@ func (d *draft) differsFromPlugin(state *pluginState) {
 		d.differs("Docker's daemon.json decides the mirrors, the runtimes and the cgroup driver, so a kubelet older than 1.31 needs Docker's cgroupDriver.")
 		d.differs(`Every pod ends when Docker restarts, unless daemon.json has "live-restore": true.`)
 	} else {
-		d.differs("criserver downloads images itself, so proxy variables in containerd's unit must be set in criserver's too.")
 		d.differs("Most pods get their pause container only after their first container has started, unless pause is always.")
 		d.differsOnContainerd()
 	}

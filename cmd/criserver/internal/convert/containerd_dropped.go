@@ -29,10 +29,10 @@ func (d *draft) dropTheRest(state *pluginState) {
 	for _, s := range state.defaults.settings() {
 		defaults[s.id()] = s.value
 	}
-	applied := map[*pluginKey][]string{}
+	applied := map[meaning][]string{}
 	for _, s := range state.effective.settings() {
 		key := findKey(s.path)
-		applied[key] = append(applied[key], s.value)
+		applied[s.meaning()] = append(applied[s.meaning()], s.value)
 		if unset, found := defaults[s.id()]; found && sameValue(s.value, unset) || !found && isZero(s.value) {
 			continue
 		}
@@ -54,14 +54,14 @@ const unknownKey = "criserver does not know this key"
 
 // dropIgnored names what the files have and containerd's dump lacks: a key that is misspelt, of another version, or
 // replaced by an import. It compares values, because a key may have moved in the dump.
-func (d *draft) dropIgnored(state *pluginState, applied map[*pluginKey][]string) {
+func (d *draft) dropIgnored(state *pluginState, applied map[meaning][]string) {
 	for _, file := range state.files {
 		for _, s := range file.settings() {
 			switch key := findKey(s.path); {
 			case hasPrefix(s.path, "transfer.unpack_config"): // The dump fills in its tables, so it never compares equal.
 			case key == nil:
 				d.dropSetting(s, unknownKey)
-			case !isZero(s.value) && !slices.Contains(applied[key], s.value) && !slices.Contains(key.same, s.value):
+			case !isZero(s.value) && !slices.Contains(applied[s.meaning()], s.value) && !slices.Contains(key.same, s.value):
 				d.dropSetting(s, "the node's containerd does not apply it either, though "+file.path+" has it")
 			}
 		}
@@ -80,9 +80,24 @@ func (d *draft) dropSetting(s setting, reason string) {
 
 func (s setting) id() [2]string { return [2]string{s.section, dotted(s.path...)} }
 
+// meaning is what a setting sets, wherever a version of containerd keeps it.
+type meaning struct {
+	key *pluginKey
+	// runtime is empty for a key of the whole plugin.
+	runtime string
+}
+
+func (s setting) meaning() meaning {
+	m := meaning{key: findKey(s.path)}
+	if table, _ := cutRuntime(s.path); table != nil {
+		m.runtime = table[len(table)-1]
+	}
+	return m
+}
+
 func (s setting) isOfOtherRuntime() bool {
-	table, _ := cutRuntime(s.path)
-	return table != nil && table[len(table)-1] != runcHandler
+	name := s.meaning().runtime
+	return name != "" && name != runcHandler
 }
 
 // settings returns the keys of the sections that concern CRI, in a fixed order.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -79,6 +80,9 @@ func (s *pluginState) explainRefusal(err error) error {
 	return err
 }
 
+// mistyped matches 1.x's complaint of a value of the wrong type. It quotes that value, which may be a password.
+var mistyped = regexp.MustCompile(`(?s)(Can't convert ).*(\([^()]+\) to )`)
+
 func (c Containerd) print(ctx context.Context, args ...string) (document, error) {
 	binary := cmp.Or(c.Binary, "containerd")
 	name := binary + " " + strings.Join(args, " ")
@@ -90,7 +94,7 @@ func (c Containerd) print(ctx context.Context, args ...string) (document, error)
 	out, err := command.Output()
 	if err != nil {
 		// Warnings come first, and the last line is the error.
-		complaint := strings.TrimSpace(stderr.String())
+		complaint := strings.TrimSpace(mistyped.ReplaceAllString(stderr.String(), "${1}***${2}"))
 		if complaint = complaint[strings.LastIndex(complaint, "\n")+1:]; complaint != "" {
 			err = fmt.Errorf("%w: %s", err, complaint)
 		}

@@ -104,3 +104,28 @@ func TestLoginsAreCarried(t *testing.T) {
 	assert.True(t, result.Files[1].Secret)
 	assert.Equal(t, []string{`registry.configs."bad.example.com".auth`, `registry.configs."docker.io".auth`}, droppedNames(result))
 }
+
+func TestLoginsInOddPlacesAreHidden(t *testing.T) {
+	result, err := convertSection(t, newTarget(t, config.Docker), `
+		registry.mirrors."quay.io".endpoint = ["user:`+secret+`@mirror.example"]
+		registry.auths."https://u:`+secret+`@docker.io".username = "u"
+		registry.auths.'u:"@`+secret+`@b.example'.username = "u"
+		other_image = "example.com/a:1@sha256:00"`)
+	require.NoError(t, err)
+	values := map[string]string{}
+	for _, dropped := range result.Dropped {
+		values[dropped.Setting] = dropped.Value
+	}
+	assert.Equal(t, map[string]string{
+		`registry.mirrors."quay.io".endpoint`:    "",
+		`registry.auths."https://***@docker.io"`: "",
+		`registry.auths."***@b.example"`:         "",
+		"other_image":                            "example.com/a:1@sha256:00",
+	}, values)
+}
+
+func TestAMistypedPasswordIsHidden(t *testing.T) {
+	binary := script(t, `echo "containerd: (4, 2): Can't convert 12345678(int64) to string" >&2; exit 1`)
+	_, err := Containerd{Binary: binary}.print(t.Context(), "config", "dump")
+	assert.ErrorContains(t, err, "exit status 1: containerd: (4, 2): Can't convert ***(int64) to string")
+}

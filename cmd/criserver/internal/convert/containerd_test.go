@@ -141,3 +141,15 @@ func TestDisabledPluginHasNoSettings(t *testing.T) {
 	_, err := FromContainerd(t.Context(), from, newTarget(t, config.Containerd))
 	assert.ErrorIs(t, err, ErrPluginOff)
 }
+
+func TestARuntimeThatContainerdIgnoresIsNamed(t *testing.T) {
+	runtime := func(section, name string) string {
+		return fmt.Sprintf("[plugins.%q.containerd.runtimes.%s]\nruntime_type = 'io.containerd.runc.v2'\n", section, name)
+	}
+	dump := configWith(t, "version = 3\n"+runtime(runtimeSection, "runc"))
+	file := configWith(t, "version = 3\n"+runtime(criSection, "runc")+runtime(criSection, "nvidia"))
+	result, err := FromContainerd(t.Context(), Containerd{Binary: script(t, "cat "+dump), ConfigFile: file}, newTarget(t, config.Containerd))
+	require.NoError(t, err)
+	require.Equal(t, []string{"containerd.runtimes.nvidia.runtime_type"}, droppedNames(result))
+	assert.Contains(t, result.Dropped[0].Reason, "containerd does not apply it either")
+}

@@ -14,6 +14,8 @@ type Target struct {
 	ConfigFile string
 	// CgroupDriver is Docker's, if it is known. A move from cri-dockerd to containerd keeps it, since kubelet has it too.
 	CgroupDriver string
+	// Docker is the one that such a move leaves, or nil if it could not be asked.
+	Docker *Docker
 }
 
 // File is a file to write. Its directory may not exist yet.

@@ -39,7 +39,21 @@ func FromCRIDockerd(args []string, target Target) (*Result, error) {
 		return nil, fmt.Errorf("the cgroup driver of Docker: %w", err)
 	}
 	d.differsFromCRIDockerd(given)
+	d.convertDockersSELinux()
 	return d.finish("cri-dockerd")
+}
+
+// convertDockersSELinux keeps pods unconfined if they were. Docker labels them only with selinux-enabled, and the
+// containerd backend wherever the kernel can.
+func (d *draft) convertDockersSELinux() {
+	switch {
+	case d.onDocker():
+	case d.target.Docker == nil:
+		d.differs("Pods are confined wherever the kernel enforces SELinux: Docker could not be asked whether it has selinux-enabled, " +
+			"so if it has not, put selinux: off in config.d.")
+	case !d.target.Docker.SELinux:
+		d.settings["selinux"] = config.SELinuxOff
+	}
 }
 
 func (d *draft) convertFlag(flag criDockerdFlag, value string) error {
@@ -92,7 +106,6 @@ func (d *draft) differsFromCRIDockerd(given map[string]string) {
 		d.differs("Docker's daemon.json no longer applies to pods: its mirrors and insecure registries belong in hosts.toml files, its " +
 			"runtimes in runtime-handlers, its default-runtime in default-runtime-handler, and its ulimits in default-ulimits.")
 		d.differs("`docker ps` no longer shows pods, and they cannot use an image that `docker build` has made on the node.")
-		d.differs("criserver downloads images itself, so proxy variables in dockerd's unit must be set in criserver's too.")
 		if d.target.CgroupDriver == "" {
 			d.differs("The cgroup driver is systemd where systemd runs, whatever Docker's was, so a kubelet older than 1.31 needs the same cgroupDriver.")
 		}

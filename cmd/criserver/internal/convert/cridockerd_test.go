@@ -1,6 +1,9 @@
 package convert
 
 import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
@@ -116,6 +119,43 @@ func TestDockersCgroupDriverIsKeptOnContainerd(t *testing.T) {
 		assert.Equal(t, want, install(t, result, target).CgroupDriver)
 		assert.NotContains(t, differences(result), "cgroup driver")
 	}
+}
+
+func TestPodsThatDockerLeftUnconfinedStaySo(t *testing.T) {
+	for _, test := range []struct {
+		backend string
+		docker  *Docker
+		want    string
+		differs bool
+	}{
+		{config.Containerd, &Docker{}, config.SELinuxOff, false},
+		{config.Containerd, &Docker{SELinux: true}, config.SELinuxAuto, false},
+		{config.Containerd, nil, config.SELinuxAuto, true},
+		{config.Docker, nil, config.SELinuxAuto, false},
+	} {
+		target := newTarget(t, test.backend)
+		target.Docker = test.docker
+		result, err := FromCRIDockerd(nil, target)
+		require.NoError(t, err)
+		assert.Equal(t, test.want, install(t, result, target).SELinux, test)
+		assert.Equal(t, test.differs, strings.Contains(differences(result), "SELinux"), test)
+	}
+}
+
+func TestAskDocker(t *testing.T) {
+	for info, want := range map[string]Docker{
+		`{"SecurityOptions": ["name=seccomp,profile=builtin", "name=selinux"]}`:        {SELinux: true},
+		`{"SecurityOptions": ["name=apparmor"], "HttpsProxy": "http://proxy.example"}`: {Proxy: true},
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, info) }))
+		endpoint := "tcp://" + server.Listener.Addr().String()
+		got, err := AskDocker(t.Context(), endpoint)
+		server.Close()
+		require.NoError(t, err)
+		assert.Equal(t, want, *got)
+	}
+	_, err := AskDocker(t.Context(), "unix://"+t.TempDir()+"/absent")
+	assert.Error(t, err)
 }
 
 func TestCRIDockerdDefaults(t *testing.T) {

@@ -55,7 +55,7 @@ func (d *draft) set(key, value string) error {
 }
 
 func (d *draft) drop(setting, value, reason string) {
-	if dropped := (Dropped{setting, value, reason}); !slices.Contains(d.Dropped, dropped) {
+	if dropped := withoutLogins(Dropped{setting, value, reason}); !slices.Contains(d.Dropped, dropped) {
 		d.Dropped = append(d.Dropped, dropped)
 	}
 }

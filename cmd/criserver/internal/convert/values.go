@@ -35,12 +35,25 @@ func isZero(shown string) bool { return shown == "" || shown == "false" || sameV
 
 var secretName = regexp.MustCompile(`(?i)auth|cred|header|passw|secret|token|(^|[._-])key$|registry\.configs`)
 
-// unlessSecret hides a value whose name suggests a login, or that is a URL with one.
+// unlessSecret hides a value whose name suggests a login.
 func unlessSecret(name, value string) string {
-	if secretName.MatchString(name) || strings.Contains(value, "://") && strings.Contains(value, "@") {
+	if secretName.MatchString(name) {
 		return ""
 	}
 	return value
+}
+
+// loginInKey matches a quoted key up to the end of the login in it, and captures its scheme.
+var loginInKey = regexp.MustCompile(`"(\w+://)?(?:[^"\\]|\\.)*@`)
+
+// withoutLogins hides the login of an address, with or without a scheme, in a setting's name and in its value.
+func withoutLogins(dropped Dropped) Dropped {
+	dropped.Setting = loginInKey.ReplaceAllString(dropped.Setting, `"${1}***@`)
+	// The @ before an image's digest ends no login.
+	if strings.Count(dropped.Value, "@") > strings.Count(dropped.Value, "@sha256:") {
+		dropped.Value = ""
+	}
+	return dropped
 }
 
 var bareKey = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
