@@ -108,6 +108,10 @@ func (thisProgram) CRIDockerdDefaults(ctx context.Context, binary string) ([]str
 	return convert.CRIDockerdDefaults(ctx, binary)
 }
 
+func (thisProgram) AskDocker(ctx context.Context, endpoint string) (*convert.Docker, error) {
+	return convert.AskDocker(ctx, endpoint)
+}
+
 func (thisProgram) FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error) {
 	return convert.FromCRIDockerd(args, target)
 }

@@ -11,9 +11,9 @@ import (
 
 // wantedPod is one that kubelet runs. It has one container, and its name is its UID.
 type wantedPod struct {
-	name        string
-	nodeNetwork bool
-	grace       int64
+	name, handler string
+	nodeNetwork   bool
+	grace         int64
 	// crashes gets one more dead container from each kubelet.
 	crashes, crashed bool
 	// once has restartPolicy: Never, and is finished when it has been stopped.

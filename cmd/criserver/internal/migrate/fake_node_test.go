@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/criserver/criserver/cmd/criserver/internal/convert"
 	"github.com/criserver/criserver/cmd/criserver/internal/migrate/node"
 	"github.com/criserver/criserver/cmd/criserver/internal/migrate/node/nodetest"
 	"github.com/criserver/criserver/internal/config"
@@ -19,6 +20,7 @@ import (
 const (
 	dockerdSocket = "/var/run/cri-dockerd.sock"
 	pluginSocket  = "/run/containerd/containerd.sock"
+	dockerSocket  = "/var/run/docker.sock"
 	ourSocket     = "/run/criserver/criserver.sock"
 
 	kubeletUnitFile = "/usr/lib/systemd/system/kubelet.service"
@@ -26,6 +28,8 @@ const (
 	kubeletConfig   = "/var/lib/kubelet/config.yaml"
 	containerdFile  = "/etc/containerd/config.toml"
 	loginsFile      = "/etc/criserver/logins.json"
+
+	pluginOff = `disabled_plugins = ["io.containerd.grpc.v1.cri"]`
 )
 
 // route is a kind of move.
@@ -64,6 +68,12 @@ type fakeNode struct {
 	// noRuntimeConfig makes the servers older than that call.
 	noRuntimeConfig bool
 
+	// docker is nil if it does not answer. environments are by program.
+	docker       *convert.Docker
+	environments map[string][]string
+	// brokenHandler is not the default, and check has an error for it.
+	brokenHandler string
+
 	noSystemd bool
 	units     map[string]*fakeUnit
 	// loaded is the files at the last daemon-reload.
@@ -98,6 +108,7 @@ func newFakeNode(t *testing.T, r route) *fakeNode {
 	n.files.Set("/etc/crictl.yaml", "runtime-endpoint: unix://"+r.oldSocket()+"\n")
 	n.files[containerdFile] = node.Content{Data: []byte("version = 2\n"), Mode: 0o600}
 	if r.from == criDockerd {
+		n.units["docker.service"], n.docker = &fakeUnit{enabled: true, program: "dockerd"}, &convert.Docker{}
 		n.units["cri-docker.socket"] = &fakeUnit{enabled: true}
 		n.units["cri-docker.service"] = &fakeUnit{program: "cri-dockerd", requires: []string{"cri-docker.socket"}}
 		n.units["kubelet.service"].requires = []string{"cri-docker.service"}

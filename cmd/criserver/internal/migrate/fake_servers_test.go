@@ -96,7 +96,11 @@ func (s fakeServer) PodSandboxStatus(ctx context.Context, request *runtimeapi.Po
 		Linux: &runtimeapi.LinuxPodSandboxStatus{Namespaces: &runtimeapi.Namespace{Options: options}},
 	}}
 	return response, s.call(ctx, "PodSandboxStatus", func(sandbox *fakeSandbox) {
-		if sandbox.id == request.GetPodSandboxId() && sandbox.pod.nodeNetwork {
+		if sandbox.id != request.GetPodSandboxId() {
+			return
+		}
+		response.Status.RuntimeHandler = sandbox.pod.handler
+		if sandbox.pod.nodeNetwork {
 			options.Network = runtimeapi.NamespaceMode_NODE
 		}
 	})
@@ -151,6 +155,13 @@ func (fakeCriserver) CRIDockerdDefaults(context.Context, string) ([]string, erro
 	return []string{"--pod-infra-container-image=old.example/pause:1", "--network-plugin="}, nil
 }
 
+func (c fakeCriserver) AskDocker(context.Context, string) (*convert.Docker, error) {
+	if c.docker == nil {
+		return nil, errInjected
+	}
+	return c.docker, nil
+}
+
 func (fakeCriserver) FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error) {
 	return convert.FromCRIDockerd(args, target)
 }
@@ -191,6 +202,10 @@ func (c fakeCriserver) Check(ctx context.Context, _ *config.Config, _ string) (*
 		}
 		for _, name := range names {
 			report.Findings = append(report.Findings, check.Finding{Check: name, Level: check.Error, Message: "it is wrong", Fix: "Put it right."})
+		}
+		if c.brokenHandler != "" {
+			finding := check.Finding{Check: "runtime-handlers", Level: check.Error, Message: c.brokenHandler + " is missing", Fix: "Install it."}
+			report.Findings, report.OnlyForHandler = append(report.Findings, finding), map[check.Finding]string{finding: c.brokenHandler}
 		}
 		return nil
 	})

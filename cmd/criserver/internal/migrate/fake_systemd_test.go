@@ -18,6 +18,8 @@ type fakeUnit struct {
 	program         string
 	pid             int
 	requires, needs []string
+	// proxy is the drop-in with which it was last started.
+	proxy string
 	// broken fails each start.
 	broken bool
 }
@@ -109,6 +111,7 @@ func (n *fakeNode) start(name string) error {
 	case "containerd":
 		n.pluginOn = !strings.Contains(n.files.Text(containerdFile), "disabled_plugins")
 	case "criserver":
+		unit.proxy = n.loaded.Text(proxyFile)
 		n.adopts = strings.Contains(n.files.Text(config.DefaultFile), "adopt-pods: true")
 	case "kubelet":
 		n.startKubelet()
@@ -155,9 +158,10 @@ func (s fakeSystemd) All() ([]node.Process, error) {
 			continue
 		}
 		process := node.Process{PID: unit.pid, Args: []string{"/usr/bin/" + unit.program}, Directory: "/"}
-		if unit.program == "kubelet" {
+		switch unit.program {
+		case "kubelet":
 			process.Args = s.kubeletArgs
-		} else if unit.program == "cri-dockerd" {
+		case "cri-dockerd":
 			process.Args = append(process.Args, "--network-plugin=cni")
 		}
 		if !s.noSystemd {
@@ -173,10 +177,21 @@ func (s fakeSystemd) Listener(_ context.Context, socket string) (int, error) {
 	switch {
 	case unit == nil || !unit.active:
 		return 0, syscall.ECONNREFUSED
-	case socket == pluginSocket || s.noSystemd:
+	case socket == pluginSocket || socket == dockerSocket || s.noSystemd:
 		return unit.pid, nil
 	}
 	return 1, nil
 }
 
-var serviceAt = map[string]string{dockerdSocket: "cri-docker.service", pluginSocket: "containerd.service", ourSocket: "criserver.service"}
+func (s fakeSystemd) Environment(pid int) ([]string, error) {
+	for _, unit := range s.units {
+		if unit.pid == pid {
+			return s.environments[unit.program], nil
+		}
+	}
+	return nil, syscall.ESRCH
+}
+
+var serviceAt = map[string]string{
+	dockerdSocket: "cri-docker.service", dockerSocket: "docker.service", pluginSocket: "containerd.service", ourSocket: "criserver.service",
+}

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/criserver/criserver/cmd/criserver/internal/convert"
+	"github.com/criserver/criserver/cmd/criserver/internal/migrate/kubelet"
 	"github.com/criserver/criserver/cmd/criserver/internal/migrate/node"
 )
 
@@ -116,10 +117,14 @@ func (v *move) restoreKubeletFiles() error {
 		if err != nil {
 			return err
 		}
-		if content == nil || !bytes.Contains(content.Data, []byte(v.Endpoint)) {
+		if content == nil {
 			continue
 		}
-		content.Data = bytes.ReplaceAll(content.Data, []byte(v.Endpoint), []byte(v.OldEndpoint))
+		restored := kubelet.Restore(content.Data, v.Endpoint, v.OldEndpoint)
+		if bytes.Equal(restored, content.Data) {
+			continue
+		}
+		content.Data = restored
 		if err := v.Files.Write(path, content); err != nil {
 			return err
 		}

@@ -59,6 +59,8 @@ type journal struct {
 	Endpoint    string `json:"endpoint"`
 	// NoNetwork is set if the old server had no pod network either.
 	NoNetwork bool `json:"noNetwork,omitempty"`
+	// Handlers are the runtime handlers that running pods named when the move was planned.
+	Handlers []string `json:"handlers,omitempty"`
 
 	Kubelet kubeletFacts `json:"kubelet"`
 	// OldUnits are the old server's. They and CriserverUnits are as they were before the move.

@@ -25,6 +25,7 @@ import (
 // Criserver is what a move needs of the rest of the program.
 type Criserver interface {
 	CRIDockerdDefaults(ctx context.Context, binary string) ([]string, error)
+	AskDocker(ctx context.Context, endpoint string) (*convert.Docker, error)
 	FromCRIDockerd(args []string, target convert.Target) (*convert.Result, error)
 	FromContainerd(ctx context.Context, from convert.Containerd, target convert.Target) (*convert.Result, error)
 	DisablePlugin(ctx context.Context, from convert.Containerd) ([]convert.File, error)

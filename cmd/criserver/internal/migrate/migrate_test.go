@@ -145,6 +145,18 @@ func TestFindingsAfterThePodsHaveStopped(t *testing.T) {
 	})
 }
 
+func TestABrokenHandlerEndsTheMoveOnlyIfAPodUsesIt(t *testing.T) {
+	on(t, []route{inPlace}, func(t *testing.T, n *fakeNode) {
+		n.want(&wantedPod{name: "gpu", handler: "nvidia"})
+		n.brokenHandler = "nvidia"
+		assert.ErrorContains(t, n.apply(), "step check-early: pods would not run: runtime-handlers: nvidia is missing")
+
+		n.brokenHandler = "kata"
+		require.NoError(t, n.apply())
+		assert.Contains(t, n.out.String(), "warning: runtime-handlers: kata is missing")
+	})
+}
+
 func TestAKubeletOutsideItsUnitEndsTheMove(t *testing.T) {
 	on(t, []route{inPlace}, func(t *testing.T, n *fakeNode) {
 		etcd := n.runningID("etcd", pluginSocket)
@@ -191,6 +203,18 @@ func TestRollbackAfterLaterEdits(t *testing.T) {
 		assert.Equal(t, "version = 2\n", n.files.Text(containerdFile))
 		assert.Equal(t, edited, n.files.Text(keptDirectory+containerdFile))
 		assert.Contains(t, n.out.String(), "warning: "+containerdFile+" was edited after the move")
+	})
+}
+
+func TestRollbackRestoresABarePathAfterLaterEdits(t *testing.T) {
+	on(t, []route{inPlace}, func(t *testing.T, n *fakeNode) {
+		n.files.Set(kubeletUnitFile, "[Service]\nExecStart=/usr/bin/kubelet --image-service-endpoint=unix://${SOCKET}\n")
+		n.files.Set(kubeletFlags, "SOCKET="+pluginSocket+"\n")
+		require.NoError(t, n.apply())
+		require.Equal(t, "SOCKET="+ourSocket+"\n", n.files.Text(kubeletFlags))
+		n.files.Set(kubeletFlags, "SOCKET="+ourSocket+"\nA=1\n")
+		require.NoError(t, n.rollback())
+		assert.Equal(t, "SOCKET="+pluginSocket+"\nA=1\n", n.files.Text(kubeletFlags))
 	})
 }
 

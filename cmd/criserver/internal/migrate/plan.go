@@ -27,7 +27,11 @@ type plan struct {
 
 	converted *convert.Result
 	settings  *config.Config
-	pods      []*pods.Pod
+	// docker is nil unless the node leaves a Docker that could be asked.
+	docker *convert.Docker
+	pods   []*pods.Pod
+	// stopped are the pods that the move stops, in that order.
+	stopped []*pods.Pod
 	// refused has, by UID, why a pod cannot be adopted.
 	refused map[string]error
 	notes   []string
@@ -65,7 +69,20 @@ func (m *Mover) plan(ctx context.Context) (*plan, error) {
 			return nil, err
 		}
 	}
+	p.noteProvisioners()
 	return p, nil
+}
+
+const kubeadmAnnotation = "kubeadm.alpha.kubernetes.io/cri-socket"
+
+// noteProvisioners warns of the programs that would give kubelet its old endpoint again.
+func (p *plan) noteProvisioners() {
+	if p.kubelet != nil && p.kubelet.Kubeadm {
+		p.note("kubeadm before 1.34 takes the endpoint from the Node at each upgrade. After the move, run: kubectl annotate --overwrite node NODE %s=%s",
+			kubeadmAnnotation, p.Endpoint)
+	}
+	p.note("A later run of a provisioner such as Kubespray may put kubelet back on the old server, and pods would then run twice. " +
+		"Change its CRI socket and its containerd template first, or run criserver migrate --rollback.")
 }
 
 func (m *Mover) planServer(ctx context.Context, p *plan) (err error) {
@@ -93,57 +110,6 @@ func (m *Mover) planServer(ctx context.Context, p *plan) (err error) {
 	return nil
 }
 
-func (m *Mover) planSettings(ctx context.Context, p *plan) (err error) {
-	if p.converted, err = m.convertSettings(ctx, p); err != nil {
-		return err
-	}
-	if p.SettingsFiles, err = m.planChanges(p.converted.Files); err != nil {
-		return err
-	}
-	for _, file := range p.SettingsFiles {
-		if file.Former != nil && !sameData(file.Former, file.New) {
-			p.note("%s exists, and is replaced; --rollback brings it back. Put settings of your own in config.d, where they stay and win.", file.Path)
-		}
-	}
-	if p.settings, err = m.Criserver.Settings(p.converted.Files[0].Content); err != nil {
-		return fmt.Errorf("criserver would not start with the new %s and its drop-ins: %w", config.DefaultFile, err)
-	}
-	if p.settings.Backend != p.Backend {
-		p.obstacle("a file in config.d sets backend: %s, and this move is to %s (remove that line, or add --backend=%[1]s)", p.settings.Backend, p.Backend)
-	}
-	p.Adopt, p.Endpoint = p.From == criDockerd && p.settings.AdoptPods, p.settings.Endpoint
-	if p.Endpoint == config.Inherited {
-		p.Endpoint = config.Default().Endpoint
-	}
-	if node.SameSocket(p.Endpoint, p.OldEndpoint) {
-		p.obstacle("a file in config.d gives criserver the old server's socket, %s (remove its container-runtime-endpoint)", p.Endpoint)
-	}
-	return nil
-}
-
-func (m *Mover) convertSettings(ctx context.Context, p *plan) (*convert.Result, error) {
-	process, target := p.server.process, convert.Target{Backend: p.Backend, ConfigFile: config.DefaultFile}
-	if p.From == plugin {
-		return m.Criserver.FromContainerd(ctx, m.asContainerd(process, p.OldEndpoint), target)
-	}
-	err := m.ask(p.OldEndpoint, func(server pods.Server) (err error) {
-		target.CgroupDriver, err = server.CgroupDriver(ctx)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	if process.PID == p.kubeletProcess.PID {
-		p.note("cri-dockerd is built into %s, so its settings cannot be read: compare the CNI directories and the pause image.", process.Name())
-		return m.Criserver.FromCRIDockerd(nil, target)
-	}
-	defaults, err := m.Criserver.CRIDockerdDefaults(ctx, process.Binary)
-	if err != nil {
-		return nil, err
-	}
-	return m.Criserver.FromCRIDockerd(slices.Concat(defaults, process.Args[1:]), target)
-}
-
 func (m *Mover) planPods(ctx context.Context, p *plan) (err error) {
 	if p.pods, err = m.listPods(ctx, p.OldEndpoint); err != nil {
 		return err
@@ -153,7 +119,14 @@ func (m *Mover) planPods(ctx context.Context, p *plan) (err error) {
 			return err
 		}
 	}
-	if slices.ContainsFunc(p.pods, func(pod *pods.Pod) bool { return p.stops(pod) && len(pod.Running()) > 0 }) {
+	if err := m.ask(p.OldEndpoint, func(server pods.Server) error {
+		chosen := slices.DeleteFunc(slices.Clone(p.pods), func(pod *pods.Pod) bool { return !p.stops(pod) })
+		p.stopped, p.Handlers = slices.Concat(server.Waves(ctx, chosen, m.Timeout)...), server.Handlers(ctx, p.pods)
+		return nil
+	}); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(p.stopped, func(pod *pods.Pod) bool { return len(pod.Running()) > 0 }) {
 		p.note("A pod that is stopped gets its stop signal and grace period. Its preStop hooks do not run, its sidecars stop with its other containers, " +
 			"no disruption budget is asked, and with restartPolicy: Never it may end as failed. Drain the node first if that matters.")
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/criserver/criserver/cmd/criserver/internal/convert"
 	"github.com/criserver/criserver/cmd/criserver/internal/migrate/node"
-	"github.com/criserver/criserver/cmd/criserver/internal/migrate/pods"
 	"github.com/criserver/criserver/internal/config"
 )
 
@@ -42,7 +41,7 @@ func (p *plan) manualSteps() (steps []manualStep) {
 		add("Stop "+name+", and keep it from starting, also at boot.", stopCommand(owner, "disable --now")...)
 	}
 	if commands := p.removalCommands(); len(commands) > 0 {
-		title := "Stop and remove the pods through the old server."
+		title := "Stop and remove the pods through the old server, and those on the node's network last."
 		if embedded && p.From == criDockerd {
 			title = "Move the static pods' manifests away and drain the node, since kubelet still runs. Then stop and remove the pods that are left."
 		}
@@ -51,20 +50,24 @@ func (p *plan) manualSteps() (steps []manualStep) {
 	switch {
 	case embedded:
 		add("Stop "+name+", and keep it from starting, also at boot.", append(stopCommand(owner, "disable --now --no-block"), fmt.Sprintf("kill -CONT %d", owner.PID))...)
-		if p.Backend == config.Containerd {
-			add("It starts no containerd once it has an endpoint. Run one as a service of its own, at containerd-endpoint, with " + pluginOff + ".")
+		if p.From == plugin && p.Backend == config.Containerd {
+			add("It starts no containerd once it has an endpoint. Run one as a service of its own, at containerd-endpoint, " +
+				"with its CRI plugin off, as docs/migration-settings.md says.")
 		}
 	case p.From == criDockerd && len(p.OldUnits) > 0:
 		add("Stop cri-dockerd for good.", "systemctl disable --now "+strings.Join(unitNames(p.OldUnits, every), " "))
 	case p.From == criDockerd:
 		add("Stop cri-dockerd, and keep it from starting, also at boot.", fmt.Sprintf("kill %d", p.server.process.PID))
 	}
-	if len(p.PluginFiles) > 0 && !embedded {
+	if len(p.PluginFiles) > 0 && (!embedded || p.From == criDockerd) {
+		for _, file := range p.PluginFiles {
+			add("Turn the CRI plugin off in "+file.Path+", with these edits in this order.", lineEdits(file)...)
+		}
 		var restart []string
 		if p.ContainerdUnit != "" {
 			restart = []string{"systemctl restart " + p.ContainerdUnit}
 		}
-		add(fmt.Sprintf("Put %s in %s, above its first section, and restart containerd.", pluginOff, p.PluginFiles[0].Path), restart...)
+		add("Restart containerd.", restart...)
 	}
 	start := "systemctl enable --now " + strings.Join(criserverUnits, " ")
 	if len(p.CriserverUnits) == 0 {
@@ -72,6 +75,9 @@ func (p *plan) manualSteps() (steps []manualStep) {
 	}
 	add("Check the node, and start criserver. Go on once RuntimeReady is true.", "criserver check", start, "crictl --runtime-endpoint "+p.Endpoint+" info")
 	add(p.endpointAdvice(name, embedded))
+	if p.kubelet != nil && node.SameSocket(p.kubelet.ImageEndpoint, p.OldEndpoint) {
+		add("Give kubelet's image service the same endpoint, in " + p.kubelet.ImageOrigin + ".")
+	}
 	var restart []string
 	if owner.Service != "" {
 		restart = []string{"systemctl enable --now " + owner.Service}
@@ -80,7 +86,34 @@ func (p *plan) manualSteps() (steps []manualStep) {
 	return steps
 }
 
-const pluginOff = `disabled_plugins = ["io.containerd.grpc.v1.cri"]`
+// lineEdits describes a change that adds and rewrites lines, and deletes none. It shows no other line, since one may
+// hold a secret.
+func lineEdits(c change) (edits []string) {
+	former, edited := linesOf(c.Former), linesOf(c.New)
+	for i, line := range edited {
+		switch rest := edited[i+1:]; {
+		case len(former) > 0 && line == former[0]:
+		case len(former) == 0, len(rest) >= len(former) && rest[0] == former[0]:
+			edits = append(edits, fmt.Sprintf("insert as line %d: %s", i+1, line))
+			continue
+		case line == "":
+			edits = append(edits, fmt.Sprintf("make line %d blank", i+1))
+		default:
+			edits = append(edits, fmt.Sprintf("change line %d to: %s", i+1, line))
+		}
+		former = former[1:]
+	}
+	return edits
+}
+
+func linesOf(content *node.Content) (lines []string) {
+	if content != nil {
+		for line := range strings.Lines(strings.TrimPrefix(string(content.Data), "\ufeff")) {
+			lines = append(lines, strings.TrimSpace(line))
+		}
+	}
+	return lines
+}
 
 func stopCommand(process node.Process, verb string) []string {
 	switch {
@@ -92,26 +125,34 @@ func stopCommand(process node.Process, verb string) []string {
 	return nil
 }
 
-// removalCommands give each container the longest of the grace periods. crictl rmp alone would give none.
+// removalCommands remove the pods in the waves of pods.Server.Waves. They stop each container first, because crictl rmp
+// gives no grace period.
 func (p *plan) removalCommands() (commands []string) {
 	crictl := "crictl --runtime-endpoint " + p.OldEndpoint
-	stop := func(filter string, grace time.Duration) string {
-		return fmt.Sprintf("%s ps --quiet%s | xargs -r -n 1 -P 0 %[1]s --timeout 2m stop --timeout %[3]d", crictl, filter, grace/time.Second)
+	list, remove := crictl+" ps --quiet", crictl+" --timeout 2m rmp --force"
+	stop := func(grace time.Duration) string {
+		return fmt.Sprintf(" | xargs -r -n 1 -P 0 %s --timeout 2m stop --timeout %d", crictl, grace/time.Second)
 	}
-	chosen := slices.DeleteFunc(slices.Clone(p.pods), func(pod *pods.Pod) bool { return !p.stops(pod) })
-	if !p.Adopt {
-		longest := 30 * time.Second
-		for _, pod := range chosen {
-			longest = max(longest, pod.Grace())
+	if p.Adopt {
+		for _, pod := range p.stopped {
+			for _, sandbox := range pod.Sandboxes {
+				commands = append(commands, list+" --pod "+sandbox.GetId()+stop(pod.Grace()), remove+" "+sandbox.GetId())
+			}
 		}
-		return []string{stop("", longest), crictl + " --timeout 2m rmp --all --force"}
+		return commands
 	}
-	for _, pod := range chosen {
-		for _, sandbox := range pod.Sandboxes {
-			commands = append(commands, stop(" --pod "+sandbox.GetId(), pod.Grace()), crictl+" --timeout 2m rmp --force "+sandbox.GetId())
-		}
+	longest := 30 * time.Second
+	for _, pod := range p.stopped {
+		longest = max(longest, pod.Grace())
 	}
-	return commands
+	// The shell chooses the pods, since they may have changed by the time it runs.
+	return []string{
+		fmt.Sprintf(`first=$(for pod in $(%s pods --quiet); do %[1]s inspectp --quiet $pod | grep -q '"network": "NODE"' || echo $pod; done)`, crictl),
+		"echo $first | xargs -r -n 1 " + list + " --pod" + stop(longest),
+		"echo $first | xargs -r " + remove,
+		list + stop(longest),
+		crictl + " --timeout 2m rmp --all --force",
+	}
 }
 
 func (p *plan) endpointAdvice(name string, embedded bool) string {

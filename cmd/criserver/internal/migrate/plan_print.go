@@ -24,6 +24,7 @@ func (m *Mover) ShowSettings(ctx context.Context, containerdConfig string) error
 	if err != nil {
 		return err
 	}
+	converted.Differences = append(converted.Differences, "The file does not show a proxy in containerd's environment: the full plan looks for one.")
 	m.say("From: %s, with %s\nTo:   criserver on %s", plugin, containerdConfig, target.Backend)
 	m.printSettings(converted)
 	return nil

@@ -45,6 +45,7 @@ func TestThePlanFromThePlugin(t *testing.T) {
 			config.DefaultFile+":\n    backend: containerd\n", loginsFile+" holds secrets",
 			"enable_criu = true: there are no checkpoints", "Agents need the new socket.",
 			"default/crashing: removed", "default/etcd: stopped, with up to 45s to exit", "preStop hooks do not run",
+			"Kubespray", "pods would then run twice",
 			"Turn the CRI plugin off in "+containerdFile, "Set the endpoint in /etc/crictl.yaml and "+kubeletConfig, "add --apply")
 		assert.NotContains(t, plan, "hunter2")
 
@@ -72,9 +73,11 @@ func TestThePlanKeepsWhatCRIDockerdHasWithoutAFlag(t *testing.T) {
 		plan := n.show()
 		assert.Contains(t, plan, "pod-infra-container-image: old.example/pause:1")
 		assert.Contains(t, plan, "cgroup-driver: cgroupfs")
+		assert.Contains(t, plan, `selinux: "off"`)
 
-		n.noRuntimeConfig = true
+		n.noRuntimeConfig, n.docker = true, nil
 		plan = n.show()
+		assert.Contains(t, plan, "Docker could not be asked")
 		assert.NotContains(t, plan, "cgroup-driver:")
 		assert.Contains(t, plan, "a kubelet older than 1.31 needs the same cgroupDriver")
 	})
@@ -85,7 +88,8 @@ func TestANodeWithoutSystemdGetsCommands(t *testing.T) {
 		n.noSystemd = true
 		assertInOrder(t, n.assertRefused("systemd does not manage it"),
 			fmt.Sprintf("kill %d\n", n.units["kubelet.service"].pid), "stop --timeout 600\n", "rmp --all --force\n",
-			"Put "+pluginOff+" in "+containerdFile, "criserver check\n", "setsid -f criserver", "Give kubelet --container-runtime-endpoint=unix://"+ourSocket)
+			"Turn the CRI plugin off in "+containerdFile, "insert as line 1: "+pluginOff+"\n", "Restart containerd",
+			"criserver check\n", "setsid -f criserver", "Give kubelet --container-runtime-endpoint=unix://"+ourSocket)
 	})
 	on(t, []route{adopting}, func(t *testing.T, n *fakeNode) {
 		n.noSystemd = true
@@ -112,6 +116,7 @@ func TestObstacles(t *testing.T) {
 		"kubelet.service has BindsTo=":          func(n *fakeNode) { n.units["kubelet.service"].needs = []string{"cri-docker.service"} },
 		"kubelet has --container-runtime-endp":  func(n *fakeNode) { delete(n.files, kubeletFlags) },
 		"containerd is not at":                  func(n *fakeNode) { n.stop("containerd.service") },
+		"kubelet has a separate image service":  func(n *fakeNode) { n.files.Set(kubeletConfig, "imageServiceEndpoint: unix:///run/soci.sock") },
 		"criserver already has pods": func(n *fakeNode) {
 			assert.NoError(t, n.start("criserver.service"))
 			n.sandboxes = append(n.sandboxes, &fakeSandbox{id: "theirs", maker: ourSocket, pod: &wantedPod{name: "theirs"}})

@@ -52,6 +52,9 @@ func (m *Mover) planKubelet(ctx context.Context, p *plan) error {
 		p.onlyByHand("kubelet is not a process of its own")
 		return nil
 	}
+	if err := p.kubelet.CheckImageService(); err != nil {
+		p.obstacle("%v", err)
+	}
 	unit, err := m.ownUnit(ctx, p.kubeletProcess)
 	if err != nil {
 		return err
@@ -85,14 +88,8 @@ func (m *Mover) planKubelet(ctx context.Context, p *plan) error {
 	if redirection.Edits[kubelet.CrictlFile] == nil {
 		p.note("%s does not name the old endpoint, and is left alone. crictl needs runtime-endpoint: %s there.", kubelet.CrictlFile, p.Endpoint)
 	}
-	if redirection.Kubeadm {
-		p.note("kubeadm before 1.34 takes the endpoint from the Node at each upgrade. After the move, run: kubectl annotate --overwrite node NODE %s=%s",
-			kubeadmAnnotation, p.Endpoint)
-	}
 	return nil
 }
-
-const kubeadmAnnotation = "kubeadm.alpha.kubernetes.io/cri-socket"
 
 func (m *Mover) planContainerdUnit(ctx context.Context, p *plan) error {
 	if len(p.PluginFiles) == 0 {

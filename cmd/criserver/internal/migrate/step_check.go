@@ -3,6 +3,7 @@ package migrate
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/criserver/criserver/cmd/criserver/internal/check"
@@ -48,6 +49,10 @@ func (v *move) check(ctx context.Context, fatal func(check.Finding) bool) error 
 	}
 	var faults []string
 	for _, finding := range report.Findings {
+		// The old server ran with a handler that is not installed, as long as no pod named it.
+		if handler, only := report.OnlyForHandler[finding]; only && !slices.Contains(v.Handlers, handler) {
+			finding.Level = check.Warning
+		}
 		if fatal(finding) {
 			faults = append(faults, describe(finding))
 		}

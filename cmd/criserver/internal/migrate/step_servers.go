@@ -17,7 +17,18 @@ func (v *move) writeSettings(ctx context.Context) error {
 	if err := v.systemctl(ctx, "stop", criserverUnits...); err != nil {
 		return err
 	}
-	return v.write(v.SettingsFiles)
+	if err := v.write(v.SettingsFiles); err != nil {
+		return err
+	}
+	return v.reloadForProxy(ctx)
+}
+
+// reloadForProxy has systemd read or forget the one file of the settings that is its own.
+func (v *move) reloadForProxy(ctx context.Context) error {
+	if !slices.Contains(paths(v.SettingsFiles), proxyFile) {
+		return nil
+	}
+	return v.reloadUnits(ctx)
 }
 
 func (v *move) restoreSettings(ctx context.Context) error {
@@ -26,6 +37,9 @@ func (v *move) restoreSettings(ctx context.Context) error {
 		return err
 	}
 	if err := v.restore(v.SettingsFiles, v.keepCopy); err != nil {
+		return err
+	}
+	if err := v.reloadForProxy(ctx); err != nil {
 		return err
 	}
 	return v.systemctl(ctx, "start", unitNames(v.CriserverUnits, wasActive)...)

@@ -21,14 +21,20 @@ const (
 
 	endpointFlag = "container-runtime-endpoint"
 	endpointKey  = "containerRuntimeEndpoint"
+	imageFlag    = "image-service-endpoint"
+	imageKey     = "imageServiceEndpoint"
 )
 
 // Kubelet is the settings that matter to a move.
 type Kubelet struct {
 	// Endpoint is spelt as it was given. Origin says where.
 	Endpoint, Origin string
+	// ImageEndpoint is "" unless kubelet is given one for its image service. ImageOrigin says where.
+	ImageEndpoint, ImageOrigin string
 	// Directory is --root-dir.
 	Directory string
+	// Kubeadm is set if kubeadm has set this kubelet up.
+	Kubeadm bool
 	// HealthAddress is "" if kubelet has no health port.
 	HealthAddress string
 
@@ -39,9 +45,10 @@ type Kubelet struct {
 }
 
 type configuration struct {
-	Endpoint      string `yaml:"containerRuntimeEndpoint"`
-	HealthAddress string `yaml:"healthzBindAddress"`
-	HealthPort    int    `yaml:"healthzPort"`
+	Endpoint      string  `yaml:"containerRuntimeEndpoint"`
+	ImageEndpoint *string `yaml:"imageServiceEndpoint"`
+	HealthAddress string  `yaml:"healthzBindAddress"`
+	HealthPort    int     `yaml:"healthzPort"`
 }
 
 // Read combines the settings as kubelet does: a flag beats a drop-in, and that beats the main file.
@@ -61,16 +68,30 @@ func Read(files node.Files, process node.Process) (*Kubelet, error) {
 		} else if content == nil {
 			return nil, fmt.Errorf("kubelet's configuration %s does not exist, so kubelet could not start again (put it back)", path)
 		}
-		config.Endpoint = ""
+		config.Endpoint, config.ImageEndpoint = "", nil
 		if err := yaml.Unmarshal(content.Data, &config); err != nil {
 			return nil, fmt.Errorf("kubelet's configuration %s: %w", path, err)
 		}
 		if config.Endpoint != "" {
 			k.Endpoint, k.Origin, k.keyed = config.Endpoint, path, true
 		}
+		if config.ImageEndpoint != nil {
+			k.ImageEndpoint, k.ImageOrigin = *config.ImageEndpoint, path
+		}
 	}
 	if endpoint, given := process.Flag(endpointFlag); given {
 		k.Endpoint, k.Origin = endpoint, "--"+endpointFlag
+	}
+	if endpoint, given := process.Flag(imageFlag); given {
+		k.ImageEndpoint, k.ImageOrigin = endpoint, "--"+imageFlag
+	}
+	// kubeadm writes to the default directory even if kubelet has another.
+	for _, dir := range []string{k.Directory, defaultDirectory} {
+		flags, err := files.Read(filepath.Join(dir, "kubeadm-flags.env"))
+		if err != nil {
+			return nil, err
+		}
+		k.Kubeadm = k.Kubeadm || flags != nil
 	}
 	address, _ := process.Flag("healthz-bind-address")
 	port, _ := process.Flag("healthz-port")
@@ -78,6 +99,15 @@ func Read(files node.Files, process node.Process) (*Kubelet, error) {
 		k.HealthAddress = net.JoinHostPort(cmp.Or(address, config.HealthAddress, "127.0.0.1"), port)
 	}
 	return k, nil
+}
+
+// CheckImageService refuses an image service of its own. Those of SOCI and stargz pass each call on to the old server.
+func (k *Kubelet) CheckImageService() error {
+	if k.ImageEndpoint == "" || node.SameSocket(k.ImageEndpoint, k.Endpoint) {
+		return nil
+	}
+	return fmt.Errorf("kubelet has a separate image service at %s, from %s, and must get its images from criserver (remove that flag or %s, and restart kubelet)",
+		k.ImageEndpoint, k.ImageOrigin, imageKey)
 }
 
 func (k *Kubelet) findConfigFiles(files node.Files) error {

@@ -90,8 +90,29 @@ func TestRedirect(t *testing.T) {
 		},
 		"a variable": {
 			withFlag, "--container-runtime-endpoint",
-			texts{ownDrop: "[Service]\nEnvironment=\"CRI=OLD\"\n", defaults: "SOCKET=OLD\n"},
+			texts{
+				packagedUnit: "ExecStart=kubelet --container-runtime-endpoint $CRI --image-service-endpoint=${SOCKET}\n",
+				ownDrop:      "[Service]\nEnvironment=\"CRI=OLD\"\n", defaults: "SOCKET=OLD\n",
+			},
 			texts{ownDrop: "[Service]\nEnvironment=\"CRI=NEW\"\n", defaults: "SOCKET=NEW\n"},
+		},
+		"a bare path in a variable of both flags, beside another program's": {
+			withFlag + " --image-service-endpoint=OLD", "--container-runtime-endpoint",
+			texts{
+				packagedUnit: "# --image-service-endpoint=$ADDRESS\nExecStart=kubelet --container-runtime-endpoint=unix://${S} --image-service-endpoint=unix://${S}\n",
+				defaults:     "S=/run/cri-dockerd.sock\nADDRESS=/run/cri-dockerd.sock\n",
+			},
+			texts{defaults: "S=/run/criserver/criserver.sock\nADDRESS=/run/cri-dockerd.sock\n"},
+		},
+		"an image service on the default socket": {
+			withFile, "kubelet's default",
+			texts{mainFile: "imageServiceEndpoint: " + DefaultEndpoint + "\n"},
+			texts{mainFile: "containerRuntimeEndpoint: NEW\nimageServiceEndpoint: NEW\n"},
+		},
+		"comments within the command": {
+			"--v=2", "kubelet's default",
+			texts{ownDrop: "[Service]\nExecStart=kubelet \\\n # one\n; two \\\n --v=2\n# three\n"},
+			texts{ownDrop: "[Service]\nExecStart=kubelet \\\n # one\n; two \\\n --v=2 --container-runtime-endpoint=NEW\n# three\n"},
 		},
 		"a package's unit is copied": {
 			withFlag, "--container-runtime-endpoint",
@@ -168,15 +189,60 @@ func TestWhatCannotBeRedirected(t *testing.T) {
 		args  string
 		given texts
 	}{
-		"if a script adds the flag":  {withFlag, texts{packagedUnit: "ExecStart=/opt/start-kubelet\n", defaults: "#A=" + withFlag}},
-		"does not exist":             {withFile, nil},
-		mainFile + ": yaml: line 2":  {withFile, texts{mainFile: "a: 1\n\tb: 2\n"}},
-		"write it on one line":       {withFile, texts{mainFile: "containerRuntimeEndpoint: >-\n  OLD\n"}},
-		"save it as UTF-8":           {withFile, texts{mainFile: string(wide)}},
-		"to which a flag can be add": {"", texts{packagedUnit: "ExecStart=/bin/sh -c 'exec kubelet'\n"}},
+		"if a script adds the flag":         {withFlag, texts{packagedUnit: "ExecStart=/opt/start-kubelet\n", defaults: "#A=" + withFlag}},
+		"does not exist":                    {withFile, nil},
+		mainFile + ": yaml: line 2":         {withFile, texts{mainFile: "a: 1\n\tb: 2\n"}},
+		"write it on one line":              {withFile, texts{mainFile: "containerRuntimeEndpoint: >-\n  OLD\n"}},
+		"has --container-runtime-":          {withFlag, texts{packagedUnit: "ExecStart=/opt/start-kubelet --image-service-endpoint=OLD\n", defaults: "ADDRESS=OLD"}},
+		"has --image-service-":              {withFlag + " --image-service-endpoint=OLD", texts{defaults: "A=" + withFlag}},
+		endpointKey + " cannot be":          {withFile, texts{mainFile: "containerRuntimeEndpoint: >-\n  OLD\nimageServiceEndpoint: OLD\n"}},
+		imageKey + " cannot be":             {withFile, texts{mainFile: "containerRuntimeEndpoint: OLD\nimageServiceEndpoint: >-\n  OLD\n"}},
+		"must have the line " + endpointKey: {withFile, texts{mainFile: ""}},
+		"with LF or CRLF line ends":         {withFile, texts{mainFile: "# ours\rkind: KubeletConfiguration\r"}},
+		"be UTF-8 text":                     {withFile, texts{mainFile: string(wide)}},
+		"to which a flag can be add":        {"", texts{packagedUnit: "ExecStart=/bin/sh -c 'exec kubelet'\n"}},
 	} {
 		_, _, err := redirect(c.args, c.given)
 		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestAFlagIsNotAddedToTheCommentThatEndsAFile(t *testing.T) {
+	const command = "ExecStart=kubelet \\\n# --v=2"
+	_, edited, err := redirect("", texts{ownDrop: command})
+	require.NoError(t, err)
+	assert.Equal(t, texts{ownDrop: command + "\n --container-runtime-endpoint=NEW"}, edited)
+}
+
+func TestRestoreKeepsTheFormOfEachValue(t *testing.T) {
+	restored := Restore([]byte("A="+newEndpoint+"\nB=/run/criserver/criserver.sock\nC='/var/run/criserver/criserver.sock'\n"), newEndpoint, oldEndpoint)
+	assert.Equal(t, "A="+oldEndpoint+"\nB=/var/run/cri-dockerd.sock\nC='/var/run/cri-dockerd.sock'\n", string(restored))
+}
+
+func TestASeparateImageServiceIsRefused(t *testing.T) {
+	const soci = "unix:///run/soci.sock"
+	for _, c := range []struct{ args, file, want string }{
+		{"", "imageServiceEndpoint: " + soci, soci + ", from " + mainFile},
+		{"--image-service-endpoint " + soci, "a: 1", soci + ", from --image-service-endpoint"},
+		{"--image-service-endpoint=", "imageServiceEndpoint: " + soci, ""},
+		{"", "imageServiceEndpoint: /var/run/containerd/containerd.sock", ""},
+		{"", `imageServiceEndpoint: ""`, ""},
+	} {
+		k, _, err := redirect(withFile+" "+c.args, texts{mainFile: c.file})
+		require.NoError(t, err)
+		if c.want == "" {
+			assert.NoError(t, k.CheckImageService(), c)
+		} else {
+			assert.ErrorContains(t, k.CheckImageService(), c.want)
+		}
+	}
+}
+
+func TestKubeadmIsKnownByItsFile(t *testing.T) {
+	for file, want := range map[string]bool{"/data/kubeadm-flags.env": true, kubeadmFlags: true, "/data/other.env": false} {
+		k, err := Read(nodetest.Files{file: {}}, node.Process{Args: []string{"kubelet", "--root-dir=/data"}})
+		require.NoError(t, err)
+		assert.Equal(t, want, k.Kubeadm, file)
 	}
 }
 

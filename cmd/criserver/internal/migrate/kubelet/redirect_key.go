@@ -9,6 +9,31 @@ import (
 	"github.com/criserver/criserver/cmd/criserver/internal/migrate/node"
 )
 
+// checkKeys fails if a key that is in force still has the old endpoint.
+func (e *editor) checkKeys(k *Kubelet) error {
+	for _, path := range k.configFiles {
+		content, err := e.current(path, path)
+		if err != nil {
+			return err
+		}
+		var edited configuration
+		if err := yaml.Unmarshal(content.Data, &edited); err != nil {
+			return fmt.Errorf("%s, with the new endpoint: %w", path, err)
+		}
+		var key string
+		switch {
+		case path == k.Origin && node.SameSocket(edited.Endpoint, e.from):
+			key = endpointKey
+		case path == k.ImageOrigin && edited.ImageEndpoint != nil && node.SameSocket(*edited.ImageEndpoint, e.from):
+			key = imageKey
+		default:
+			continue
+		}
+		return fmt.Errorf("%s: %s cannot be edited in this form (write it on one line, as %[2]s: %s)", path, key, e.from)
+	}
+	return nil
+}
+
 // addKey sets the endpoint in a file of YAML or JSON that leaves it at the default. It edits the text, since
 // encoding the file anew would change its layout.
 func (e *editor) addKey(path string) error {
@@ -23,7 +48,7 @@ func (e *editor) addKey(path string) error {
 	}
 	var edited configuration
 	if err := yaml.Unmarshal([]byte(text), &edited); err != nil || edited.Endpoint != e.to {
-		return fmt.Errorf("%s cannot be edited in this form (save it as UTF-8, with the line %s: %s)", path, endpointKey, e.from)
+		return fmt.Errorf("%s cannot be edited in this form (it must have the line %s: %s, and be UTF-8 text with LF or CRLF line ends)", path, endpointKey, e.from)
 	}
 	e.Edits[path] = &node.Content{Data: []byte(text), Mode: content.Mode}
 	return nil

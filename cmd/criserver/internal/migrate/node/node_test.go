@@ -121,3 +121,9 @@ func TestTheListenerIsAmongTheProcesses(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, slices.ContainsFunc(all, func(p Process) bool { return p.PID == pid && slices.Equal(p.Args, os.Args) }))
 }
+
+func TestEnvironment(t *testing.T) {
+	entries, err := Proc{}.Environment(os.Getpid())
+	require.NoError(t, err)
+	assert.Contains(t, entries, "PATH="+os.Getenv("PATH"))
+}

@@ -2,17 +2,15 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/prometheus/procfs"
-	"golang.org/x/sys/unix"
+
+	"github.com/criserver/criserver/internal/socket"
 )
 
 // Process is a running program.
@@ -67,6 +65,8 @@ type Processes interface {
 	All() ([]Process, error)
 	// Listener returns the process that opened a socket. For a socket unit that is systemd, process 1.
 	Listener(ctx context.Context, socket string) (pid int, err error)
+	// Environment returns the NAME=VALUE entries with which a process was started.
+	Environment(pid int) ([]string, error)
 }
 
 // Proc is this machine's [Processes].
@@ -117,23 +117,17 @@ func serviceOf(cgroups []procfs.Cgroup) string {
 }
 
 // Listener implements [Processes].
-func (Proc) Listener(ctx context.Context, socket string) (int, error) {
-	conn, err := (&net.Dialer{}).DialContext(ctx, "unix", socket)
+func (Proc) Listener(ctx context.Context, path string) (int, error) {
+	return socket.ListenerPID(ctx, path)
+}
+
+// Environment implements [Processes].
+func (Proc) Environment(pid int) ([]string, error) {
+	proc, err := procfs.NewProc(pid)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	defer conn.Close()
-	raw, err := conn.(syscall.Conn).SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var peer *unix.Ucred
-	var peerErr error
-	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(err, peerErr); err != nil {
-		return 0, err
-	}
-	return int(peer.Pid), nil
+	return proc.Environ()
 }
 
 // SameSocket reports whether two endpoints, with or without unix://, name one socket.

@@ -101,6 +101,23 @@ func (s Server) List(ctx context.Context) ([]*Pod, error) {
 	}), nil
 }
 
+// Handlers returns the runtime handlers that the pods' ready sandboxes name.
+func (s Server) Handlers(ctx context.Context, pods []*Pod) (names []string) {
+	for _, pod := range pods {
+		for _, sandbox := range pod.Sandboxes {
+			if sandbox.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY {
+				continue
+			}
+			// cri-dockerd names it only in the status. A sandbox that has just gone has none.
+			response, _ := s.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: sandbox.GetId()})
+			if name := cmp.Or(sandbox.GetRuntimeHandler(), response.GetStatus().GetRuntimeHandler()); name != "" && !slices.Contains(names, name) {
+				names = append(names, name)
+			}
+		}
+	}
+	return names
+}
+
 // Ready reports whether the pod has a ready sandbox.
 func (p *Pod) Ready() bool {
 	return slices.ContainsFunc(p.Sandboxes, func(s *runtimeapi.PodSandbox) bool {

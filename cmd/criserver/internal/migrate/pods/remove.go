@@ -16,19 +16,8 @@ import (
 
 // Remove stops the pods, each container with its grace period, and removes them. The server gets patience for each
 // call, beyond a grace period.
-//
-// Pods on the node's network go last. To free another pod's address, a network plugin may need its agent or the API
-// server, and those are among them.
 func (s Server) Remove(ctx context.Context, pods []*Pod, patience time.Duration) error {
-	var first, last []*Pod
-	for _, pod := range pods {
-		if s.onNodeNetwork(ctx, pod, patience) {
-			last = append(last, pod)
-		} else {
-			first = append(first, pod)
-		}
-	}
-	for _, wave := range [][]*Pod{first, last} {
+	for _, wave := range s.Waves(ctx, pods, patience) {
 		if err := inParallel(wave, func(pod *Pod) error {
 			if err := s.remove(ctx, pod, patience); err != nil {
 				return fmt.Errorf("pod %s: %w", pod.Name, err)
@@ -39,6 +28,20 @@ func (s Server) Remove(ctx context.Context, pods []*Pod, patience time.Duration)
 		}
 	}
 	return nil
+}
+
+// Waves returns the pods in the order of their removal. Those on the node's network go last. To free another pod's
+// address, a network plugin may need its agent or the API server, and those are among them.
+func (s Server) Waves(ctx context.Context, pods []*Pod, patience time.Duration) [][]*Pod {
+	var first, last []*Pod
+	for _, pod := range pods {
+		if s.onNodeNetwork(ctx, pod, patience) {
+			last = append(last, pod)
+		} else {
+			first = append(first, pod)
+		}
+	}
+	return [][]*Pod{first, last}
 }
 
 // onNodeNetwork decides only the order, so a sandbox whose status cannot be read counts as an ordinary one.
