@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -67,6 +68,9 @@ func testThereAndBack(t *testing.T, before []string) {
 	migrate(t, "--apply")
 	moved := requireMovedNode(t)
 	requireKeptOnlyOnDocker(t, before, moved)
+	environment := run(t, "cat", "/proc/"+run(t, "systemctl", "show", "--value", "--property=MainPID", "criserver")+"/environ")
+	assert.Equal(t, !testbed.IsDocker(), slices.Contains(strings.Split(environment, "\x00"), "HTTPS_PROXY="+proxy), "criserver has the proxy where it pulls")
+	assert.NotContains(t, plan+run(t, "systemctl", "show", "criserver"), "hunter2")
 	assert.Contains(t, migrate(t, "--apply"), "There is nothing to do")
 	require.Equal(t, moved, requireMovedNode(t))
 
@@ -170,6 +174,7 @@ func requireOldNode(t *testing.T) []string {
 		require.Equal(t, want, string(content), path)
 	}
 	require.NoFileExists(t, "/etc/criserver/config.yaml")
+	require.NoFileExists(t, "/etc/criserver/proxy.env")
 	require.NoFileExists(t, "/var/lib/criserver-migrate/journal.json")
 	holds, err := filepath.Glob("/etc/systemd/system/*.d/*criserver-migrate*")
 	require.NoError(t, err)

@@ -29,6 +29,8 @@ const (
 	pauseImage   = testbed.RegistryHost + "/pause:1"
 	programImage = testbed.RegistryHost + "/programs:1"
 	manifests    = "/etc/kubernetes/manifests/"
+	// proxy is containerd's. Nothing is pulled, so nothing calls it.
+	proxy = `http://u:hunter2%40"\$x@127.0.0.1:1`
 )
 
 // The files that both kinds of node have. kubelet is set up as kubeadm does it, but with no API server.
@@ -44,6 +46,8 @@ var commonFiles = map[string]string{
   runtime_type = "io.containerd.runc.v2"
   options = {SystemdCgroup = true}
 `,
+	"/etc/systemd/system/containerd.service.d/proxy.conf": "[Service]\nEnvironmentFile=/etc/containerd/proxy.env\n",
+	"/etc/containerd/proxy.env":                           "HTTPS_PROXY='" + proxy + "'\n",
 	"/etc/systemd/system/kubelet.service": `[Service]
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 ExecStart=/mnt/bin/kubelet --config=/var/lib/kubelet/config.yaml $KUBELET_KUBEADM_ARGS

@@ -18,7 +18,7 @@ type fakeUnit struct {
 	program         string
 	pid             int
 	requires, needs []string
-	// proxy is the drop-in with which it was last started.
+	// proxy is the environment file with which it was last started.
 	proxy string
 	// broken fails each start.
 	broken bool
@@ -111,7 +111,9 @@ func (n *fakeNode) start(name string) error {
 	case "containerd":
 		n.pluginOn = !strings.Contains(n.files.Text(containerdFile), "disabled_plugins")
 	case "criserver":
-		unit.proxy = n.loaded.Text(proxyFile)
+		if unit.proxy = ""; strings.Contains(n.loaded.Text(proxyDropIn), "EnvironmentFile=-"+proxyFile) {
+			unit.proxy = n.files.Text(proxyFile)
+		}
 		n.adopts = strings.Contains(n.files.Text(config.DefaultFile), "adopt-pods: true")
 	case "kubelet":
 		n.startKubelet()

@@ -2,7 +2,6 @@ package migrate
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -12,8 +11,15 @@ import (
 	"github.com/criserver/criserver/internal/config"
 )
 
-// proxyFile sorts early, so that the operator's own drop-ins win.
-const proxyFile = node.UnitDirectory + "/criserver.service.d/00-migrate-proxy.conf"
+const (
+	// proxyFile holds the values, since systemctl show gives any user a unit's Environment=.
+	proxyFile = "/etc/criserver/proxy.env"
+	// proxyDropIn sorts early, so that the operator's own environment files win.
+	proxyDropIn = node.UnitDirectory + "/criserver.service.d/00-migrate-proxy.conf"
+)
+
+// inDoubleQuotes escapes what systemd.exec(5) asks of an environment file.
+var inDoubleQuotes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "`", "\\`", `$`, `\$`)
 
 // planProxy carries over the proxy of the daemon that pulled images, or names it. A value may hold a login, and is never shown.
 func (m *Mover) planProxy(ctx context.Context, p *plan) {
@@ -31,12 +37,12 @@ func (m *Mover) planProxy(ctx context.Context, p *plan) {
 	proxied := slices.ContainsFunc(names, func(name string) bool { return !strings.EqualFold(name, "NO_PROXY") })
 	switch {
 	case proxied && p.Backend == config.Containerd && m.Systemd.Running():
-		content := []byte("# Made by `criserver migrate` from the environment of " + former + ".\n[Service]\n")
+		content := []byte("# Made by `criserver migrate` from the environment of " + former + ".\n")
 		for _, name := range names {
-			// systemd reads Go's escapes, and takes a single % for a specifier.
-			content = fmt.Appendf(content, "Environment=%q\n", strings.ReplaceAll(name+"="+variables[name], "%", "%%"))
+			content = append(content, name+`="`+inDoubleQuotes.Replace(variables[name])+"\"\n"...)
 		}
-		p.converted.Files = append(p.converted.Files, convert.File{Path: proxyFile, Content: content, Mode: 0o600, Secret: true})
+		p.converted.Files = append(p.converted.Files, convert.File{Path: proxyFile, Content: content, Mode: 0o600, Secret: true},
+			convert.File{Path: proxyDropIn, Content: []byte("[Service]\nEnvironmentFile=-" + proxyFile + "\n"), Mode: 0o644})
 		p.note("criserver pulls images itself, so %s gives it %s's %s. CNI plugins inherit them.", proxyFile, former, list(names))
 	case proxied:
 		p.note("%s pulls images with %s. Give %s the same before the move, since it pulls from then on.", former, list(names), next)

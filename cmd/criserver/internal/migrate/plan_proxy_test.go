@@ -25,9 +25,8 @@ func TestTheProxyIsCarriedToTheContainerdBackend(t *testing.T) {
 		before := n.state()
 		require.NoError(t, n.apply())
 		_, inEffect, _ := strings.Cut(n.units["criserver.service"].proxy, "\n")
-		assert.Equal(t, `[Service]
-Environment="HTTPS_PROXY=http://u:hunter2%%40\"\\$x@proxy.example"
-Environment="no_proxy=a, b"
+		assert.Equal(t, `HTTPS_PROXY="http://u:hunter2%40\"\\\$x@proxy.example"
+no_proxy="a, b"
 `, inEffect)
 		assert.Equal(t, fs.FileMode(0o600), n.files[proxyFile].Mode)
 

@@ -25,7 +25,7 @@ func (v *move) writeSettings(ctx context.Context) error {
 
 // reloadForProxy has systemd read or forget the one file of the settings that is its own.
 func (v *move) reloadForProxy(ctx context.Context) error {
-	if !slices.Contains(paths(v.SettingsFiles), proxyFile) {
+	if !slices.Contains(paths(v.SettingsFiles), proxyDropIn) {
 		return nil
 	}
 	return v.reloadUnits(ctx)
