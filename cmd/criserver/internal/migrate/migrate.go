@@ -67,18 +67,24 @@ func (m *Mover) Show(ctx context.Context) error {
 		m.say("%s", j.status())
 		return nil
 	}
+	p, err := m.showPlan(ctx)
+	if p != nil && len(p.obstacles) == 0 {
+		m.say("\nNothing was changed. To carry this out, add --apply.")
+	}
+	return err
+}
+
+// showPlan returns nil for a node that needs no move.
+func (m *Mover) showPlan(ctx context.Context) (*plan, error) {
 	p, err := m.plan(ctx)
 	if errors.Is(err, errMoved) {
 		m.say("There is nothing to do: %v.", err)
-		return nil
+		return nil, nil
 	} else if err != nil {
-		return err
+		return nil, err
 	}
 	m.printPlan(p)
-	if len(p.obstacles) == 0 {
-		m.say("\nNothing was changed. To carry this out, add --apply.")
-	}
-	return nil
+	return p, nil
 }
 
 // Apply moves the node, or finishes a move that was cut short. If a step fails or ctx ends, it puts the node back.
@@ -96,14 +102,10 @@ func (m *Mover) Apply(ctx context.Context) error {
 	}
 	switch {
 	case j == nil:
-		p, err := m.plan(ctx)
-		if errors.Is(err, errMoved) {
-			m.say("There is nothing to do: %v.", err)
-			return nil
-		} else if err != nil {
+		p, err := m.showPlan(ctx)
+		if p == nil {
 			return err
 		}
-		m.printPlan(p)
 		if len(p.obstacles) > 0 {
 			return fmt.Errorf("--apply cannot move this node, and has changed nothing: %s", p.obstacles[0])
 		}
