@@ -98,7 +98,7 @@ func TestGuardSeesPodsOnTheOtherDaemon(t *testing.T) {
 		n.Server.Stop()
 		old := dockershimPods(t, n)()
 		const onContainerd = "--backend=containerd"
-		server := n.LaunchServer(onContainerd)
+		server := n.LaunchServer(onContainerd, "--run-directory="+t.TempDir()) // Other tests expect only Docker's files in the usual one.
 		awaitUnready(t, server.Client, old.name)
 		assert.Contains(t, runNodeCheck(t, n, onContainerd).findings["other-cri/error"], old.name)
 
