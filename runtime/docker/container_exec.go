@@ -13,6 +13,7 @@ import (
 	"github.com/docker/docker/api/types/container"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/poll"
 )
 
@@ -91,6 +92,9 @@ func (b *Backend) Exec(ctx context.Context, ref backend.Ref, command []string, s
 
 // await returns once the command has ended and its output is delivered. Otherwise it kills the command.
 func (e execution) await(ctx context.Context, s *session) (container.ExecInspect, error) {
+	watching, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	go e.endIfForgotten(watching, s)
 	var err error
 	select {
 	case <-s.copied:
@@ -98,6 +102,8 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 			var result container.ExecInspect
 			if result, err = e.inspectUntil(ctx, hasEnded); err == nil {
 				return result, nil
+			} else if errors.Is(err, errclass.NotFound) {
+				return result, errclass.WrongState.Errorf("Docker has lost the command's exit code, as it does if the container exits first")
 			}
 		}
 	case <-ctx.Done():
@@ -109,6 +115,26 @@ func (e execution) await(ctx context.Context, s *session) (container.ExecInspect
 		return *exited, s.copyErr
 	}
 	return container.ExecInspect{}, err
+}
+
+// forgottenEvery is how often Docker is asked about a command that has not ended.
+const forgottenEvery = 3 * time.Second
+
+// endIfForgotten ends an output that Docker never would. If Docker hears of a container's exit before that of its
+// command, it forgets the command and leaves its streams open (Cleanup in moby's daemon/start.go). An older
+// shim reports them in that order wherever the PID namespace is shared.
+func (e execution) endIfForgotten(ctx context.Context, s *session) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(forgottenEvery):
+		}
+		if _, err := e.inspect(ctx); errors.Is(err, errclass.NotFound) {
+			s.endAfterRest()
+			return
+		}
+	}
 }
 
 func (e execution) runningPID(ctx context.Context) (int, error) {
@@ -124,10 +150,14 @@ func hasStarted(state container.ExecInspect) bool { return state.Pid != 0 || sta
 
 func hasEnded(state container.ExecInspect) bool { return !state.Running }
 
+func (e execution) inspect(ctx context.Context) (container.ExecInspect, error) {
+	return ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
+}
+
 // inspectUntil nearly always asks once. It asks again only in the moments when Docker's record lags.
 func (e execution) inspectUntil(ctx context.Context, ready func(container.ExecInspect) bool) (state container.ExecInspect, err error) {
 	gaveUp := poll.Pace{First: time.Millisecond, Longest: 250 * time.Millisecond}.Until(ctx, func() bool {
-		state, err = ask(e.d, "exec_inspect", func() (container.ExecInspect, error) { return e.d.api.ContainerExecInspect(ctx, e.id) })
+		state, err = e.inspect(ctx)
 		return err != nil || ready(state)
 	})
 	if gaveUp != nil {

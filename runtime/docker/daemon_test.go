@@ -134,7 +134,10 @@ func TestVersionIsNegotiatedOnEachConnect(t *testing.T) {
 	} {
 		fake := serveFake(t, socket, daemon.oldest, daemon.newest)
 		fake.HandleFunc("/containers/json", func(w http.ResponseWriter, _ *http.Request) {
-			reply(w, http.StatusOK, []container.Summary{{ID: "a", Names: []string{"/k8s_a"}, State: container.StatePaused}})
+			reply(w, http.StatusOK, []container.Summary{
+				{ID: "a", Names: []string{"/k8s_a"}, State: container.StatePaused, Labels: map[string]string{backend.LabelOwner: "/var/lib/test"}},
+				{ID: "b", Names: []string{"/k8s_b"}, Labels: map[string]string{backend.LabelOwner: "/var/lib/another", labelType: "container"}},
+			})
 		})
 		facts, err := b.Connect(t.Context())
 		require.NoError(t, err)
@@ -177,7 +180,7 @@ func TestWatchEndsWithTheDaemon(t *testing.T) {
 	b, fake := connectFake(t, "1.44")
 	fake.HandleFunc("/events", func(w http.ResponseWriter, r *http.Request) {
 		assert.NotEmpty(t, r.FormValue("since"))
-		assert.Contains(t, r.FormValue("filters"), backend.LabelOwner+"=/var/lib/test")
+		assert.Contains(t, r.FormValue("filters"), labelType, "an adopted container has no owner label")
 		_, _ = fmt.Fprintln(w, `{"Type":"container","Action":"die","Actor":{"ID":"a"}}`)
 		assert.NoError(t, http.NewResponseController(w).Flush())
 		<-r.Context().Done()

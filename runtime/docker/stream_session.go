@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"syscall"
 	"time"
 
@@ -69,10 +70,16 @@ func (s *session) close() {
 	}
 }
 
+// endAfterRest ends the output of a process that is gone. The rest gets the 2 s that Docker gives it after any exit.
+func (s *session) endAfterRest() {
+	s.buffer.processEnded()
+	_ = s.conn.Conn.SetReadDeadline(time.Now().Add(2 * time.Second))
+}
+
 func (s *session) receive() {
 	_, err := io.Copy(s.buffer, struct{ io.Reader }{s.conn.Reader})
-	if errors.Is(err, syscall.ECONNRESET) {
-		// Docker closed with some of our stdin unread. All of its output came first.
+	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, os.ErrDeadlineExceeded) {
+		// Docker closed with some of our stdin unread, after all of its output, or endAfterRest has ended it.
 		err = nil
 	}
 	s.buffer.finish(cmp.Or(classify(err), io.EOF))

@@ -154,6 +154,25 @@ func streamTerminal(t *testing.T, connect func(remotecommand.StreamOptions) erro
 
 const streamTerminalScript = `trap 'echo interrupted; exit 5' INT; while :; do stty size; sleep 0.1; done`
 
+// In a shared PID namespace the command is killed only after the container has exited.
+func TestStreamingExecEndsWithItsContainer(t *testing.T) {
+	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
+		pod, ctx := testbed.Use(t).RunPod(testbed.PodPID(runtimeapi.NamespaceMode_POD)), streamContext(t)
+		for range 3 {
+			container := pod.Start(testbed.Shell("until [ -e /tmp/end ]; do sleep 0.05; done"))
+			var stdout streamOutput
+			code, err := container.StreamExec(ctx, protocol, remotecommand.StreamOptions{Stdout: &stdout}, "sh", "-c", "echo last; touch /tmp/end; exec sleep 7005")
+			require.NoError(t, ctx.Err())
+			assert.Equal(t, "last\n", stdout.String())
+			if testbed.IsDocker() && err != nil {
+				assert.ErrorContains(t, err, "Docker has lost the command's exit code")
+			} else if assert.NoError(t, err) {
+				assert.Equal(t, 137, code)
+			}
+		}
+	})
+}
+
 func TestStreamingTerminal(t *testing.T) {
 	streamEach(t, func(t *testing.T, protocol testbed.Protocol) {
 		container := testbed.Use(t).RunPod().Start(testbed.Shell(streamTerminalScript), func(config *runtimeapi.ContainerConfig) { config.Stdin, config.Tty = true, true })
