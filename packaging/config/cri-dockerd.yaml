@@ -7,5 +7,5 @@ container-runtime-endpoint: unix:///var/run/cri-dockerd.sock
 # As Docker does for cri-dockerd, create a hostPath that does not exist.
 create-missing-host-paths: true
 
-# Take over the running pods, once cri-dockerd has stopped.
-adopt-pods: true
+# Uncomment this to take over the running pods, once cri-dockerd has stopped.
+#adopt-pods: true
