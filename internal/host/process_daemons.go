@@ -2,7 +2,6 @@ package host
 
 import (
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -20,12 +19,6 @@ func Daemons(program string) ([]int, error) {
 		}
 	}
 	return pids, err
-}
-
-func sameAsOurs(pid int, file string) bool {
-	ours, oursErr := os.Stat("/proc/self/" + file)
-	its, itsErr := os.Stat(fmt.Sprintf("/proc/%d/%s", pid, file))
-	return oursErr == nil && itsErr == nil && os.SameFile(ours, its)
 }
 
 // PodProcesses describes the containers that run in kubelet's cgroups, under the shims of the containerd namespaces

@@ -55,13 +55,17 @@ func listProcesses() ([]procfs.ProcStat, error) {
 	return stats, nil
 }
 
+func sameAsOurs(pid int, file string) bool {
+	ours, oursErr := os.Stat("/proc/self/" + file)
+	its, itsErr := os.Stat(fmt.Sprintf("/proc/%d/%s", pid, file))
+	return oursErr == nil && itsErr == nil && os.SameFile(ours, its)
+}
+
 // commandLine returns nil for a process that has ended, or is outside the node's mount namespace. The
 // kernel reads a command line from the process's memory, so reading a container's would hang for as
 // long as that waits for a page from a dead filesystem.
 func commandLine(pid int) []string {
-	own, _ := os.Readlink("/proc/self/ns/mnt")
-	its, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-	if its != own {
+	if !sameAsOurs(pid, "ns/mnt") {
 		return nil
 	}
 	return readCommandLine(pid)
