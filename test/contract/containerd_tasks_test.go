@@ -184,7 +184,11 @@ func TestContainerdUnpacksAnImageForTheHandlersSnapshotter(t *testing.T) {
 		require.NoError(t, err)
 		container := pod.Start(testbed.Image(tag.String()))
 		assert.Equal(t, "hello\n", container.Sh("cat /greeting"))
-		assert.Contains(t, ctr("snapshots", "--snapshotter="+snapshotter, "ls"), container.ID)
+		// The pause image is pulled and unpacked in the background, under a lease of its own.
+		n.WaitPauseIn(name, pod)
+		snapshots := ctr("snapshots", "--snapshotter="+snapshotter, "ls")
+		assert.Contains(t, snapshots, container.ID)
+		assert.Contains(t, snapshots, pod.ID)
 	}
 	_, err = server.TryRunPod(server.PodConfig(), "broken")
 	require.ErrorContains(t, err, "broken")

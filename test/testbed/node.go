@@ -170,11 +170,14 @@ func (n *Node) Docker(args ...string) string {
 // Ctr runs ctr in the containerd namespace that holds the backend's containers, as [Node.MustRun] does.
 func (n *Node) Ctr(args ...string) string {
 	n.t.Helper()
-	namespace := "k8s.io"
+	return n.MustRun("ctr", append([]string{"--namespace", containerdNamespace()}, args...)...)
+}
+
+func containerdNamespace() string {
 	if IsDocker() {
-		namespace = "moby"
+		return "moby"
 	}
-	return n.MustRun("ctr", append([]string{"--namespace", namespace}, args...)...)
+	return "k8s.io"
 }
 
 // Crictl runs crictl against the node's server, as [Node.MustRun] does.
