@@ -27,12 +27,8 @@ func TestImagePinnedByLabel(t *testing.T) {
 	}
 	expect(false, "an image cannot pin itself")
 
-	namespace := "k8s.io"
-	if testbed.IsDocker() {
-		namespace = "moby"
-	}
 	setLabel := func(value string) testbed.Result {
-		return n.Run("ctr", "--address", testbed.ContainerdSocket, "--namespace", namespace, "images", "label", second, label+"="+value)
+		return n.Run("ctr", "--address", testbed.ContainerdSocket, "--namespace", testbed.ContainerdNamespace(), "images", "label", second, label+"="+value)
 	}
 	if testbed.IsDocker() && !testbed.IsLatest() {
 		assert.Contains(t, setLabel("pinned").Stderr, "not found", "the classic store has no record to label")

@@ -167,13 +167,14 @@ func (n *Node) Docker(args ...string) string {
 	return n.MustRun("docker", args...)
 }
 
-// Ctr runs ctr in the containerd namespace that holds the backend's containers, as [Node.MustRun] does.
+// Ctr runs ctr in [ContainerdNamespace], as [Node.MustRun] does.
 func (n *Node) Ctr(args ...string) string {
 	n.t.Helper()
-	return n.MustRun("ctr", append([]string{"--namespace", containerdNamespace()}, args...)...)
+	return n.MustRun("ctr", append([]string{"--namespace", ContainerdNamespace()}, args...)...)
 }
 
-func containerdNamespace() string {
+// ContainerdNamespace is the containerd namespace that holds the backend's containers.
+func ContainerdNamespace() string {
 	if IsDocker() {
 		return "moby"
 	}

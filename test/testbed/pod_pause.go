@@ -10,7 +10,7 @@ import (
 // gets one only once a container runs and nothing is starting, so this is slow in a parallel test.
 func (n *Node) WaitPause(pod *Pod) (pid int) {
 	n.t.Helper()
-	return n.WaitPauseIn(containerdNamespace(), pod)
+	return n.WaitPauseIn(ContainerdNamespace(), pod)
 }
 
 // WaitPauseIn is [Node.WaitPause] for a server that has a containerd namespace of its own.
