@@ -40,6 +40,25 @@ var (
 	}
 )
 
+func (m measure) target() float64 {
+	if testbed.IsDocker() {
+		return m.docker
+	}
+	return m.containerd
+}
+
+// verdict is empty where there is no target.
+func verdict(figure, target float64) string {
+	switch {
+	case target == 0:
+		return ""
+	case figure <= target:
+		return fmt.Sprintf("%.2f met", target)
+	default:
+		return fmt.Sprintf("%.2f MISSED", target)
+	}
+}
+
 type figures map[measure][]float64
 
 func (f figures) add(m measure, sample float64) { f[m] = append(f[m], sample) }
@@ -69,15 +88,9 @@ func printComparison(name string, ours, peer figures) {
 		if len(ours[m]) == 0 {
 			continue
 		}
-		ratio, target, verdict := median(ours[m])/median(peer[m]), m.containerd, ""
-		if testbed.IsDocker() {
-			target = m.docker
-		}
-		if target > 0 {
-			verdict = fmt.Sprintf("%.2f %s", target, map[bool]string{true: "met", false: "MISSED"}[ratio <= target])
-		}
+		ratio := median(ours[m]) / median(peer[m])
 		rows = append(rows, fmt.Sprintf("%s\t%d\t%.2f\t%.2f\t%.2f\t%.2f\t%.3f\t%s", m.name, len(ours[m]),
-			median(ours[m]), quantile(ours[m], 0.99), median(peer[m]), quantile(peer[m], 0.99), ratio, verdict))
+			median(ours[m]), quantile(ours[m], 0.99), median(peer[m]), quantile(peer[m], 0.99), ratio, verdict(ratio, m.target())))
 	}
 	printTable(rows)
 }

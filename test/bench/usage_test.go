@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -75,4 +76,34 @@ func residentMiB(b *testing.B, pid int) float64 {
 	kib, err := number(filepath.Join("/proc", strconv.Itoa(pid), "smaps_rollup"), rssKiB)
 	require.NoError(b, err)
 	return kib / 1024
+}
+
+var peakKiB = regexp.MustCompile(`(?m)^VmHWM:\s+(\d+)`)
+
+// memoryWatch holds, for each of some processes, its status file and its resident KiB at the start.
+type memoryWatch map[string]float64
+
+// watchMemory resets the kernel's record of each process's peak. It leaves out a PID of 0, which is no process.
+func watchMemory(b *testing.B, pids ...int) memoryWatch {
+	watch := memoryWatch{}
+	for _, pid := range pids {
+		if pid == 0 {
+			continue
+		}
+		require.NoError(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0))
+		status := fmt.Sprintf("/proc/%d/status", pid)
+		kib, err := number(status, peakKiB)
+		require.NoError(b, err)
+		watch[status] = kib
+	}
+	return watch
+}
+
+func (w memoryWatch) peakGrowthMiB(b *testing.B) (total float64) {
+	for status, before := range w {
+		kib, err := number(status, peakKiB)
+		require.NoError(b, err)
+		total += (kib - before) / 1024
+	}
+	return total
 }

@@ -45,6 +45,8 @@ type DaemonConfig struct {
 
 	// PluginRuntimes is TOML for the table of the CRI plugin's runtimes, such as kata.runtime_type = "...".
 	PluginRuntimes string
+	// Tables are further TOML tables of containerd's configuration, each with its header.
+	Tables string
 	// CRIPlugin turns containerd's own CRI plugin on. It serves on [ContainerdSocket].
 	CRIPlugin bool
 	// OnlyCRIServiceOff turns the plugin off as docs/install.md does, which leaves its parts and NRI loaded.
@@ -147,7 +149,7 @@ func containerdLaunch(c DaemonConfig) launch {
 	return launch{
 		command: append([]string{Containerd, "--config", file}, c.Flags...),
 		path:    os.Getenv(stackPathVariable(c.stack())),
-		files:   map[string]string{file: fmt.Sprintf(containerdConfig, disabled, PauseImage, CNIBinDir, crunPath()) + c.PluginRuntimes},
+		files:   map[string]string{file: fmt.Sprintf(containerdConfig, disabled, PauseImage, CNIBinDir, crunPath()) + c.PluginRuntimes + "\n" + c.Tables},
 	}
 }
 
