@@ -20,4 +20,6 @@ package containerd
 //	           checks the process whose PID namespace is to be joined.
 //	overlay    Removes the kernel's mark from a volatile layer, so that a start    all, on Linux 5.10
 //	           can be tried again.                                                 and later
+//	sync       Syncs the filesystem of a layer that the daemon has unpacked,       all
+//	           because not every differ does so when asked.
 //	features   Runs the OCI runtime's features command.                            1.x

@@ -12,7 +12,7 @@ import (
 // the whole filesystem under it, for a layer that is never mounted again. Under load that takes tens of seconds
 // (https://github.com/containerd/containerd/issues/7496).
 func (b *Backend) withoutSync(mounts []mount.Mount) []mount.Mount {
-	work := overlayOption(mounts, "workdir")
+	work := overlayDir(mounts, "workdir")
 	if work == "" || !kernelAtLeast(5, 10) {
 		return mounts
 	}
@@ -22,9 +22,10 @@ func (b *Backend) withoutSync(mounts []mount.Mount) []mount.Mount {
 	if b.options.SyncLayers {
 		return mounts
 	}
-	overlay := mounts[0]
+	mounts = slices.Clone(mounts)
+	overlay := &mounts[len(mounts)-1]
 	if !slices.Contains(overlay.Options, "volatile") && !slices.Contains(overlay.Options, "fsync=volatile") {
 		overlay.Options = append(slices.Clip(overlay.Options), "volatile")
 	}
-	return []mount.Mount{overlay}
+	return mounts
 }

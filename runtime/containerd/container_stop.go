@@ -49,7 +49,7 @@ func (b *Backend) Release(ctx context.Context, ref backend.Ref) error {
 	lean := *s
 	lean.process = &specs.Process{}
 	c.updateCache(func(cached *cache) { cached.settings = &lean })
-	return unmountChildren(c.path(imagesDir))
+	return b.unmountImageVolumes(ctx, c, s)
 }
 
 // Remove implements backend.Containers.
@@ -61,7 +61,7 @@ func (b *Backend) Remove(ctx context.Context, ref backend.Ref) error {
 	if err != nil {
 		return containerdapi.IgnoreNotFound(err)
 	}
-	if err := unmountChildren(c.path(imagesDir)); err != nil {
+	if err := b.unmountImageVolumes(ctx, c, s); err != nil {
 		return err
 	}
 	b.clearLeftovers(ctx, c, s)

@@ -10,7 +10,6 @@ import (
 	"strconv"
 
 	"github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/core/mount"
 	continuityfs "github.com/containerd/continuity/fs"
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/opencontainers/selinux/go-selinux/label"
@@ -80,7 +79,7 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 		}
 	}
 
-	view := snapshotRequest{snapshotter: m.runtime.Snapshotter, key: m.id + "-image-" + name, image: image}
+	view := snapshotRequest{snapshotter: m.runtime.Snapshotter, key: imageVolumeKey(m.id, name), image: image}
 	if uids := ocispec.Mappings(volume.GetUidMappings()); len(uids) > 0 {
 		// Only an overlay is mapped, and a view of one layer is not one.
 		view.writable = true
@@ -96,12 +95,26 @@ func (m *creation) imageVolume(ctx context.Context, volume *runtimeapi.Mount, na
 		if err := os.MkdirAll(target, 0o711); err != nil {
 			return err
 		}
-		if err := mount.All(withMountLabel(mounts, m.request.Security.MountLabel), target); err != nil {
-			return fmt.Errorf("mount image %s: %w", image.id, err)
-		}
-		return nil
+		return m.backend.mountSnapshot(ctx, view, withMountLabel(mounts, m.request.Security.MountLabel), target)
 	})
 	return bound, nil
+}
+
+// imageVolumeKey names the snapshot of a container's image volume.
+func imageVolumeKey(id, name string) string { return id + "-image-" + name }
+
+// unmountImageVolumes unmounts a container's image volumes, and any layers that the daemon has mounted for them.
+// It mounts none for overlayfs.
+func (b *Backend) unmountImageVolumes(ctx context.Context, c *container, s *settings) error {
+	dir := c.path(imagesDir)
+	if err := unmountChildren(dir); err != nil || s.snapshotter == defaultSnapshotter {
+		return err
+	}
+	volumes, _ := os.ReadDir(dir) // Most containers have none.
+	for _, volume := range volumes {
+		b.deactivate(ctx, imageVolumeKey(c.id, volume.Name()))
+	}
+	return nil
 }
 
 // declaredVolumes makes a directory, with the image's files, for each VOLUME that no mount replaces.

@@ -5,20 +5,15 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
-	"github.com/opencontainers/selinux/go-selinux/label"
-	"golang.org/x/sys/unix"
 
 	"github.com/criserver/criserver/internal/errclass"
-	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
@@ -50,7 +45,11 @@ func (b *Backend) makeSnapshot(ctx context.Context, request snapshotRequest) ([]
 			if err != nil {
 				return err
 			}
-			err = client.NewImage(b.api.Client, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
+			unpacker, err := b.syncingClient()
+			if err != nil {
+				return err
+			}
+			err = client.NewImage(unpacker, images.Image{Name: image.id, Target: image.target}).Unpack(ctx, request.snapshotter)
 			if containerdapi.IsNotFound(err) && errclass.Mentions(err, "content digest") {
 				return errclass.WrongState.Errorf("its compressed layers are not on this node, as after discard-unpacked-layers (pull the image again): %w", err)
 			}
@@ -73,7 +72,8 @@ func (b *Backend) readImage(ctx context.Context, snapshotter string, image *mani
 	}
 	return b.withLease(ctx, func(ctx context.Context) error {
 		key := "criserver-view-" + rand.Text()
-		mounts, err := b.makeSnapshot(ctx, snapshotRequest{snapshotter: snapshotter, key: key, image: image})
+		view := snapshotRequest{snapshotter: snapshotter, key: key, image: image}
+		mounts, err := b.makeSnapshot(ctx, view)
 		if err != nil {
 			return err
 		}
@@ -83,55 +83,12 @@ func (b *Backend) readImage(ctx context.Context, snapshotter string, image *mani
 		if err := os.Mkdir(root, 0o700); err != nil {
 			return err
 		}
-		if err = mount.All(mounts, root); err != nil {
-			err = fmt.Errorf("mount image %s: %w", image.id, err)
-		} else {
+		if needsMountManager(mounts) {
+			defer b.deactivate(ctx, key)
+		}
+		if err = b.mountSnapshot(ctx, view, mounts, root); err == nil {
 			err = read(root)
 		}
 		return errors.Join(err, unmount(root), os.Remove(root))
 	})
-}
-
-func unmount(target string) error {
-	if err := mount.UnmountAll(target, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
-		return fmt.Errorf("unmount %s: %w", target, err)
-	}
-	return nil
-}
-
-// unmountChildren unmounts whatever is mounted on the entries of dir.
-func unmountChildren(dir string) error {
-	entries, err := os.ReadDir(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	for _, entry := range entries {
-		err = errors.Join(err, unmount(filepath.Join(dir, entry.Name())))
-	}
-	return err
-}
-
-func withMountLabel(mounts []mount.Mount, mountLabel string) []mount.Mount {
-	mounts = slices.Clone(mounts)
-	if option := label.FormatMountLabel("", mountLabel); option != "" {
-		for i := range mounts {
-			mounts[i].Options = append(slices.Clip(mounts[i].Options), option)
-		}
-	}
-	return mounts
-}
-
-// layerDir is the directory that takes a container's writes, where the snapshotter has one.
-func layerDir(mounts []mount.Mount) string {
-	if len(mounts) == 1 && mounts[0].Type == "bind" {
-		return mounts[0].Source
-	}
-	return overlayOption(mounts, "upperdir")
-}
-
-func overlayOption(mounts []mount.Mount, name string) string {
-	if len(mounts) != 1 || mounts[0].Type != "overlay" {
-		return ""
-	}
-	return host.OverlayOption(mounts[0].Options, name)
 }

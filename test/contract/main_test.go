@@ -7,4 +7,4 @@ import (
 	"github.com/criserver/criserver/test/testbed"
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
+func TestMain(m *testing.M) { testbed.Main(m, testbed.Needs("erofs-utils")) }
