@@ -62,18 +62,21 @@ func (s *Service) pull(ctx context.Context, key pullKey) (*backend.Image, error)
 
 func (s *Service) downloadAndRecord(ctx context.Context, key pullKey) (*backend.Image, error) {
 	started := time.Now()
-	image, err := s.download(ctx, key)
+	meter := newMeter(s.options.ObservePullStage)
+	image, err := s.download(ctx, key, meter)
+	stages := meter.report()
 	s.options.ObservePull(time.Since(started), err)
 	if err == nil {
 		s.usage.set(image.ID, image.Size)
-		logrus.WithFields(logrus.Fields{"image": key.reference, "id": image.ID, "took": time.Since(started).Round(time.Millisecond)}).Info("pulled an image")
+		logrus.WithFields(stages).WithFields(logrus.Fields{"image": key.reference, "id": image.ID, "took": time.Since(started).Round(time.Millisecond)}).Info("pulled an image")
 	}
 	return image, err
 }
 
-func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, error) {
+func (s *Service) download(ctx context.Context, key pullKey, meter *meter) (*backend.Image, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	go meter.logProgress(ctx, key.reference)
 	progress := func(bool) {}
 	if limit := s.options.StallTimeout; limit > 0 {
 		last := &lastProgress{since: time.Now()}
@@ -86,7 +89,7 @@ func (s *Service) download(ctx context.Context, key pullKey) (*backend.Image, er
 	}
 	logins := &pullLogins{key: key, helperTimeout: s.options.StallTimeout}
 	image, err := s.options.Store.Pull(ctx, backend.Pull{
-		Reference: key.reference, Handler: key.handler, Login: logins.forHost, Progress: progress,
+		Reference: key.reference, Handler: key.handler, Login: logins.forHost, Progress: progress, Meter: meter,
 		HostsDirs: key.registries.HostsDirs, DiscardLayers: key.registries.DiscardLayers,
 	})
 	if err == nil {

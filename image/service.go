@@ -37,6 +37,8 @@ type Options struct {
 	LayerTotals func() (bytes, inodes uint64)
 	// ObservePull is told of each download, however many callers shared it. It may be nil.
 	ObservePull func(time.Duration, error)
+	// ObservePullStage is told, while a download runs and at its end, what each stage has added. It may be nil.
+	ObservePullStage func(stage string, bytes int64, took time.Duration)
 }
 
 // Service implements runtimeapi.ImageServiceServer. Its errors carry a class from package errclass.
@@ -68,6 +70,9 @@ func New(options Options) (*Service, error) {
 	}
 	if options.ObservePull == nil {
 		options.ObservePull = func(time.Duration, error) {}
+	}
+	if options.ObservePullStage == nil {
+		options.ObservePullStage = func(string, int64, time.Duration) {}
 	}
 	s := &Service{options: options, pause: pause, formerPause: formerPause}
 	return s, s.SetRegistries(registry.Settings{PauseLogins: options.CredentialsFile})

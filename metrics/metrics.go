@@ -24,6 +24,8 @@ type Metrics struct {
 	daemonTime  *prometheus.HistogramVec
 	cniTime     *prometheus.HistogramVec
 	pullTime    *prometheus.HistogramVec
+	pullBytes   *prometheus.CounterVec
+	pullStages  *prometheus.CounterVec
 	connected   prometheus.Gauge
 	configured  prometheus.Gauge
 	reconnects  prometheus.Counter
@@ -55,6 +57,12 @@ func New() *Metrics {
 		daemonTime: histogram("daemon_request_duration_seconds", "Time taken by requests to the daemon.", latencyBuckets, "operation", "result"),
 		cniTime:    histogram("cni_duration_seconds", "Time taken by CNI plugins.", latencyBuckets, "operation", "result"),
 		pullTime:   histogram("image_pull_duration_seconds", "Time taken by image pulls.", []float64{0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900}, "result"),
+		pullBytes: factory.NewCounterVec(prometheus.CounterOpts{
+			Name: prefix + "image_pull_stage_bytes_total", Help: "Bytes of layers that pulls have downloaded or unpacked.",
+		}, []string{"stage"}),
+		pullStages: factory.NewCounterVec(prometheus.CounterOpts{
+			Name: prefix + "image_pull_stage_seconds_total", Help: "Time that pulls have spent in each stage. Stages overlap.",
+		}, []string{"stage"}),
 		connected: factory.NewGauge(prometheus.GaugeOpts{
 			Name: prefix + "daemon_connected", Help: "1 while the daemon is connected, else 0.",
 		}),
@@ -81,6 +89,14 @@ func (m *Metrics) ObserveCNI(operation string, took time.Duration, err error) {
 // ObservePull records one image pull.
 func (m *Metrics) ObservePull(took time.Duration, err error) {
 	m.pullTime.WithLabelValues(result(err)).Observe(took.Seconds())
+}
+
+// ObservePullStage adds to one stage of image pulls. Stages must come from a small fixed set.
+func (m *Metrics) ObservePullStage(stage string, bytes int64, took time.Duration) {
+	m.pullStages.WithLabelValues(stage).Add(took.Seconds())
+	if bytes > 0 {
+		m.pullBytes.WithLabelValues(stage).Add(float64(bytes))
+	}
 }
 
 func result(err error) string {

@@ -48,6 +48,7 @@ func newDriver(settings *config.Config, dirs directories, observe backend.Observ
 		SyncLayers:  !settings.VolatileLayers,
 		RunDir:      dirs.ownRun("containerd"),
 		CDISpecDirs: settings.CDISpecDirs,
+		Pulls:       settings.Pulls,
 		LabelKind:   settings.Pause != config.PauseMinimal,
 		Observe:     observe,
 	})

@@ -131,6 +131,7 @@ func (s *server) assemble(ctx context.Context) error {
 		StallTimeout:     settings.PullProgressDeadline,
 		LayerTotals:      s.stats.LayerTotals,
 		ObservePull:      s.metrics.ObservePull,
+		ObservePullStage: s.metrics.ObservePullStage,
 	})
 	if err != nil {
 		return err

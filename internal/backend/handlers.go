@@ -80,6 +80,8 @@ type Handler struct {
 	Sandboxed         bool
 	RecursiveReadOnly bool
 	UserNamespaces    bool
+	// Unpack is how layers get into the handler's snapshotter.
+	Unpack UnpackMode
 }
 
 // HandlerFault says why a configured handler is off, or cannot do all that its entry asks for.

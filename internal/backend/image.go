@@ -65,6 +65,19 @@ type Pull struct {
 	// Progress is called whenever the pull advances. waiting says whether it now depends on the
 	// registry. Only then does silence count as a stall: unpacking may be quiet for long.
 	Progress func(waiting bool)
+	// Meter is told of bytes and stages.
+	Meter PullMeter
+}
+
+// WithDefaults returns the pull with a Progress and a Meter, either of which may have been nil.
+func (p Pull) WithDefaults() Pull {
+	if p.Progress == nil {
+		p.Progress = func(bool) {}
+	}
+	if p.Meter == nil {
+		p.Meter = NoMeter{}
+	}
+	return p
 }
 
 // LoginFor calls Login, if there is one.

@@ -4,7 +4,11 @@
 // name, and its value goes through the flag's own parser, so both accept and refuse the same values.
 package config
 
-import "time"
+import (
+	"time"
+
+	"github.com/criserver/criserver/internal/backend"
+)
 
 // The backends.
 const (
@@ -38,7 +42,11 @@ const DefaultFile = "/etc/criserver/config.yaml"
 const (
 	defaultStreamingAddress = "127.0.0.1:0"
 	minSpoolSize            = 1 << 20
-	minLogLineSize          = 1 << 10
+	minRangeSize            = 64 << 10
+	maxRangeSize            = 1 << 30
+	// maxAtOnce bounds the connections and the unpacks of pulls.
+	maxAtOnce      = 1024
+	minLogLineSize = 1 << 10
 	// defaultCNITimeout is kubelet's deadline for RunPodSandbox, so no plugin is killed while kubelet still waits for it.
 	defaultCNITimeout = 4 * time.Minute
 	// defaultPauseImage is the one that kubeadm 1.37 preloads (PauseVersion in cmd/kubeadm/app/constants).
@@ -105,6 +113,7 @@ type Config struct {
 	// PinnedImages are image names, or prefixes that end in *.
 	PinnedImages          []string
 	DiscardUnpackedLayers bool
+	Pulls                 backend.PullLimits
 
 	StreamingAddress string
 	MetricsAddress   string
@@ -148,6 +157,7 @@ func Default() *Config {
 		CreateHostPathsUnder: addOnTrees(),
 		CDISpecDirs:          []string{"/etc/cdi", "/var/run/cdi"},
 		PullProgressDeadline: time.Minute,
+		Pulls:                backend.DefaultPullLimits(),
 		StreamingAddress:     defaultStreamingAddress,
 		DiskUsageBudget:      0.02,
 		LogLevel:             "info",

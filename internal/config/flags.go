@@ -1,6 +1,10 @@
 package config
 
-import "github.com/spf13/pflag"
+import (
+	"strconv"
+
+	"github.com/spf13/pflag"
+)
 
 // flags returns a flag for every setting, bound to c, in the order that `criserver config` prints them.
 func (c *Config) flags() *pflag.FlagSet {
@@ -54,6 +58,9 @@ func (c *Config) flags() *pflag.FlagSet {
 	flags.Var(text(&c.GlobalCredentialsFile, pathType, optional(parsePath)), "global-credentials-file", "Docker-style config.json with logins for any image")
 	flags.Var(&list{target: &c.PinnedImages, kind: "images", parse: parseImagePattern}, "pinned-images", "images that kubelet never collects; a trailing * matches a prefix")
 	boolVar(flags, &c.DiscardUnpackedLayers, "discard-unpacked-layers", "drop an image's compressed layers once they are unpacked")
+	flags.Var(&scalar[int]{&c.Pulls.Connections, "number", parseCount(1), strconv.Itoa}, "max-concurrent-downloads", "requests for layers that all pulls together make at once")
+	flags.Var(&scalar[int64]{&c.Pulls.RangeSize, "size", parseRangeSize, formatSize}, "download-range-size", "a larger layer is downloaded as several ranges of this size at once")
+	flags.Var(&scalar[int]{&c.Pulls.Unpacks, "number", parseCount(0), strconv.Itoa}, "max-concurrent-unpacks", "layers that all pulls together unpack at once; 0 leaves unpacking to containerd")
 
 	flags.Var(text(&c.StreamingAddress, "address", parseStreamingAddress), "streaming-bind-addr", "address for exec, attach and port-forward; port 0 is any free port")
 	flags.Var(text(&c.MetricsAddress, "address", optional(parseHostPort)), "metrics-bind-addr", "address for /metrics, /healthz, /readyz and /configz (default: off)")
@@ -71,7 +78,7 @@ var usedOnlyBy = map[string][]string{
 	Docker: {"docker-log-spool-size", "cri-dockerd-endpoint", "cri-dockerd-root-directory"},
 	Containerd: {
 		"containerd-namespace", "containerd-snapshotter", "containerd-hosts-dir", "containerd-volatile-layers",
-		"nri-socket", "discard-unpacked-layers",
+		"nri-socket", "discard-unpacked-layers", "max-concurrent-downloads", "download-range-size", "max-concurrent-unpacks",
 	},
 }
 
@@ -80,5 +87,6 @@ var onDocker = map[string]string{
 	"containerd-snapshotter":     `set "storage-driver" in daemon.json`,
 	"containerd-hosts-dir":       `set "registry-mirrors" and "insecure-registries" in daemon.json, and put certificates in /etc/docker/certs.d`,
 	"containerd-volatile-layers": "Docker mounts the layers itself, and never as volatile",
+	"max-concurrent-downloads":   `set "max-concurrent-downloads" in daemon.json`,
 	"discard-unpacked-layers":    `Docker's classic image store always drops them: set "features": {"containerd-snapshotter": false} in daemon.json`,
 }

@@ -142,6 +142,24 @@ func parseDuration(given string) (time.Duration, error) {
 
 func parseSpoolSize(given string) (int64, error) { return parseSize(given, minSpoolSize) }
 
+func parseRangeSize(given string) (int64, error) {
+	size, err := parseSize(given, minRangeSize)
+	if size > maxRangeSize {
+		return 0, fmt.Errorf("%q is out of range: ranges are kept in memory, so give at most %s", given, formatSize(maxRangeSize))
+	}
+	return size, err
+}
+
+func parseCount(least int) func(string) (int, error) {
+	return func(given string) (int, error) {
+		count, err := strconv.Atoi(given)
+		if err != nil || count < least || count > maxAtOnce {
+			return 0, fmt.Errorf("%q is not a whole number from %d to %d", given, least, maxAtOnce)
+		}
+		return count, nil
+	}
+}
+
 // parseLogLineSize takes -1, which is containerd's way to say "no limit", as well as 0.
 func parseLogLineSize(given string) (int64, error) {
 	if given == "0" || given == "-1" {

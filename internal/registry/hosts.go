@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net/http"
 	"os"
 	"path/filepath"
 
@@ -24,6 +25,22 @@ type Endpoints struct {
 	Hosts []docker.RegistryHost
 	// Ignored says why the registry's hosts.toml was not used. Like containerd, a pull then goes to the registry itself.
 	Ignored error
+
+	transports []*http.Transport
+}
+
+// KeepConnections keeps so many open between requests to each host, where net/http keeps two. Call it before any request.
+func (e Endpoints) KeepConnections(count int) {
+	for _, transport := range e.transports {
+		transport.MaxIdleConns, transport.MaxIdleConnsPerHost = 0, count
+	}
+}
+
+// Close closes the connections that were kept.
+func (e Endpoints) Close() {
+	for _, transport := range e.transports {
+		transport.CloseIdleConnections()
+	}
 }
 
 // ReadEndpoints uses the first of roots that has a directory for the registry. credentials may be nil.
@@ -43,14 +60,21 @@ func ReadEndpoints(ctx context.Context, roots []string, registry string, credent
 	logger := logrus.New()
 	logger.SetOutput(io.Discard)
 	logger.AddHook(&refusal)
+	var transports []*http.Transport
 	hosts, err := hostsconfig.ConfigureHosts(log.WithLogger(ctx, logrus.NewEntry(logger)), hostsconfig.HostOptions{
 		HostDir:     func(string) (string, error) { return dir, nil },
 		Credentials: credentials,
+		UpdateClient: func(client *http.Client) error {
+			if transport, plain := client.Transport.(*http.Transport); plain {
+				transports = append(transports, transport)
+			}
+			return nil
+		},
 	})(registry)
 	if err != nil {
 		return Endpoints{}, fmt.Errorf("%s: %w", dir, err)
 	}
-	return Endpoints{hosts, explainRefusal(filepath.Join(dir, "hosts.toml"), refusal.err)}, nil
+	return Endpoints{hosts, explainRefusal(filepath.Join(dir, "hosts.toml"), refusal.err), transports}, nil
 }
 
 // loggedError is a logrus hook that keeps the last error.

@@ -20,9 +20,11 @@ import (
 	"github.com/containerd/containerd/v2/pkg/identifiers"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/download"
 	"github.com/criserver/criserver/internal/host/cgroup"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 	"github.com/criserver/criserver/internal/spec/ocispec"
+	"github.com/criserver/criserver/internal/unpack"
 )
 
 const (
@@ -51,6 +53,8 @@ type Options struct {
 	// HostsDirs hold registry configuration in containerd's hosts.toml layout.
 	HostsDirs   []string
 	CDISpecDirs []string
+	// Pulls limit all pulls together. The zero value stands for the defaults.
+	Pulls backend.PullLimits
 	// LabelKind labels containers as the CRI plugin does, for cAdvisor, but only while that plugin is off.
 	LabelKind bool
 	// Observe may be nil.
@@ -78,6 +82,11 @@ type Backend struct {
 	// leases are those that a call of this process is using.
 	leases map[string]struct{}
 
+	downloads *download.Pool
+	unpacker  *unpack.Unpacker
+	// daemonUnpacks lets pulls share a layer that containerd unpacks.
+	daemonUnpacks unpack.Locks
+
 	watchingOutputs sync.Once
 	shims           shimGates
 	// manifests caches what the image records' targets mean, so that only the list of names, which other
@@ -97,6 +106,7 @@ var (
 func New(options Options) (*Backend, error) {
 	options.Namespace = cmp.Or(options.Namespace, kubernetesNamespace)
 	options.Snapshotter = cmp.Or(options.Snapshotter, defaultSnapshotter)
+	options.Pulls = cmp.Or(options.Pulls, backend.DefaultPullLimits())
 	socket := strings.TrimPrefix(cmp.Or(options.Endpoint, defaultEndpoint), "unix://")
 	if !filepath.IsAbs(socket) {
 		return nil, fmt.Errorf("containerd endpoint %q is not a local socket: give an absolute path or a unix:// address", options.Endpoint)
@@ -113,6 +123,8 @@ func New(options Options) (*Backend, error) {
 		node:       ocispec.Node{Namespace: options.Namespace, Unified: cgroup.Unified(), CDISpecDirs: options.CDISpecDirs},
 		containers: map[string]*container{},
 		leases:     map[string]struct{}{},
+		downloads:  download.NewPool(options.Pulls.Connections, options.Pulls.RangeSize),
+		unpacker:   unpack.New(options.Pulls.Unpacks),
 		scratchDir: freshDir(filepath.Join(options.RunDir, "scratch")),
 	}
 	if b.api, err = containerdapi.New(containerdapi.Address{Socket: socket, Namespace: options.Namespace}, options.Observe); err != nil {

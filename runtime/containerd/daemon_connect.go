@@ -69,6 +69,7 @@ func (b *Backend) describeHandlers(ctx context.Context, plugins pluginList, fact
 			continue
 		}
 		handler := backend.Handler{Name: name, Resolved: name, Runtime: runtime, Settings: entries[name].Settings, Sandboxed: sandboxed(runtime)}
+		handler.Unpack = b.unpackMode(runtime.Snapshotter, snapshotter.GetCapabilities())
 		err = probe(b.api.Scope(ctx), b.api, &handler, isDefault, snapshotter.GetCapabilities())
 		if errors.Is(err, errNoAnswer) {
 			facts.Incomplete = true

@@ -10,6 +10,7 @@ import (
 	"github.com/containerd/errdefs"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/download"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/registry"
 )
@@ -36,6 +37,7 @@ func (b *Backend) endpoints(ctx context.Context, domain string, pull backend.Pul
 		}
 		host.Authorizer = loginAuthorizer{host.Authorizer, logins}
 		recordAnswers(host)
+		host.Client.Transport = &download.Transport{Next: host.Client.Transport, Patient: i == len(endpoints.Hosts)-1}
 	}
 	return endpoints, nil
 }

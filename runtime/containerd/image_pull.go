@@ -19,9 +19,6 @@ import (
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
-// parallelDownloads is the number of layers that one pull fetches at once.
-const parallelDownloads = 3
-
 // Pull implements backend.ImageStore. The download runs in this process, as containerd 1.6 cannot pull.
 func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, error) {
 	name := parseName(pull.Reference)
@@ -32,10 +29,16 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, err
 	}
+	endpoints.KeepConnections(b.options.Pulls.Connections)
+	defer endpoints.Close()
 	if endpoints.Ignored != nil {
 		logrus.WithError(endpoints.Ignored).WithField("image", name.String()).Warn("Pulling without the registry's hosts.toml")
 	}
 	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return endpoints.Hosts, nil }})
+	options, err := b.pullOptions(name.String(), pull, b.watchResolver(resolver, pull))
+	if err != nil {
+		return nil, err
+	}
 	var pulled *manifest
 	err = b.withLease(ctx, func(ctx context.Context) error {
 		// A pull replaces the record whole, labels and all (createNewImage in containerd's client/pull.go).
@@ -45,11 +48,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		}
 		// containerd's own labels describe the content that the name led to.
 		maps.DeleteFunc(earlier.Labels, func(label, _ string) bool { return strings.HasPrefix(label, "containerd.io/") })
-		image, err := b.api.Pull(ctx, name.String(), append(b.layerOptions(pull.DiscardLayers),
-			client.WithResolver(watchResolver(resolver, pull.Progress)),
-			client.WithPullLabels(earlier.Labels),
-			client.WithMaxConcurrentDownloads(parallelDownloads),
-			client.WithPullUnpack, client.WithPullSnapshotter(b.snapshotterOf(pull.Handler)))...)
+		image, err := b.api.Pull(ctx, name.String(), append(options, client.WithPullLabels(earlier.Labels))...)
 		if err != nil {
 			return err
 		}
@@ -81,29 +80,4 @@ func pullFailure(err, ignoredHosts error) error {
 		err = fmt.Errorf("%w (a file was ignored: %w)", err, ignoredHosts)
 	}
 	return class.Wrap(err)
-}
-
-// layerOptions decide what becomes of the compressed layers.
-//
-// kubelet pulls for the default handler, and a handler with another snapshotter unpacks the layers again
-// at its first container, when there is no login to fetch them with. So on such a node they always stay, and
-// a pull also fetches those that were dropped earlier.
-func (b *Backend) layerOptions(discard bool) []client.RemoteOpt {
-	switch {
-	case b.severalSnapshotters():
-		return []client.RemoteOpt{client.WithUnpackOpts([]client.UnpackOpt{client.WithUnpackFetchAllContent()})}
-	case discard:
-		// With no reference from the manifest, the collector takes them when the pull's lease ends.
-		return []client.RemoteOpt{client.WithChildLabelMap(images.ChildGCLabelsFilterLayers)}
-	}
-	return nil
-}
-
-func (b *Backend) severalSnapshotters() bool {
-	for _, entry := range b.handlers.Load().Entries {
-		if b.withDefaults(entry.Runtime).Snapshotter != b.snapshotterOf("") {
-			return true
-		}
-	}
-	return false
 }
