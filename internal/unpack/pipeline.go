@@ -40,7 +40,7 @@ func (p *pull) fill(ctx context.Context, l *layer, to target, slot *slot) error 
 	return disk.sync(ctx)
 }
 
-// stream runs a layer's pipeline. If that ends with errNeedsLowers, the blob has been stored all the same.
+// stream runs a layer's pipeline. If that ends with errAgain, the blob has been stored all the same.
 func (p *pull) stream(ctx context.Context, l *layer, to target, disk *disk) error {
 	downloading, stop := context.WithCancel(ctx)
 	defer stop()
@@ -53,7 +53,7 @@ func (p *pull) stream(ctx context.Context, l *layer, to target, disk *disk) erro
 	}()
 	err := p.inflateAndExtract(ctx, l, reader, to, disk)
 	// A damaged blob shows first as a fault of its gzip or tar. Its digest says more, but is not worth a long download.
-	if err != nil && !errors.Is(err, errNeedsLowers) && l.blob.Size > worthFinishing {
+	if err != nil && !errors.Is(err, errAgain) && l.blob.Size > worthFinishing {
 		stop()
 	}
 	if failure := <-downloaded; failure != nil && (err == nil || downloading.Err() == nil || ctx.Err() != nil) {

@@ -52,7 +52,7 @@ func (p *pull) exists(ctx context.Context, l *layer, hold bool) (bool, error) {
 }
 
 // makeSnapshot unpacks a layer and commits it. It gives up the slot once the files are written.
-func (p *pull) makeSnapshot(ctx context.Context, l *layer, slot *slot) error {
+func (p *pull) makeSnapshot(ctx context.Context, l *layer, slot *slot, again bool) error {
 	snapshot, err := p.prepare(ctx, l, l.parentCommitted())
 	if errdefs.IsAlreadyExists(err) {
 		// Another client of the daemon has made it.
@@ -61,6 +61,7 @@ func (p *pull) makeSnapshot(ctx context.Context, l *layer, slot *slot) error {
 	if err != nil {
 		return err
 	}
+	snapshot.again = again
 	if err = p.fill(ctx, l, snapshot.target, slot); err == nil {
 		err = p.commit(ctx, l, snapshot)
 	}

@@ -170,7 +170,7 @@ func (p *pull) ensure(ctx context.Context, l *layer, slot *slot) error {
 		return err
 	}
 	if p.Rebase || l.parentCommitted() {
-		if err := p.makeSnapshot(ctx, l, slot); !errors.Is(err, errNeedsLowers) {
+		if err := p.makeSnapshot(ctx, l, slot, false); !errors.Is(err, errAgain) {
 			return err
 		}
 	} else if err := p.download(ctx, l.blob, nil); err != nil {
@@ -183,7 +183,7 @@ func (p *pull) ensure(ctx context.Context, l *layer, slot *slot) error {
 	if err := slot.acquire(ctx); err != nil {
 		return err
 	}
-	return p.makeSnapshot(ctx, l, slot)
+	return p.makeSnapshot(ctx, l, slot, true)
 }
 
 func (l *layer) parentCommitted() bool {

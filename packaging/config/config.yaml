@@ -66,6 +66,9 @@
 #global-credentials-file: ""
 #pinned-images: []
 #discard-unpacked-layers: false
+#max-concurrent-downloads: 16
+#download-range-size: 4Mi
+#max-concurrent-unpacks: 4
 
 # Listeners, stats and the log. The metrics address is off when empty; try 127.0.0.1:9344.
 #streaming-bind-addr: 127.0.0.1:0

@@ -2,7 +2,7 @@ package containerd
 
 // The files named bypass_* hold all that this backend does behind containerd's API: to shims, /proc,
 // cgroups, the OCI runtime and a snapshotter's files. Whatever they change or remove is found by the ID
-// of one of our containers or pods. docs/containerd.md has the same list for operators.
+// of one of our containers or pods, or is a snapshot that we prepared. docs/containerd.md has the same list for operators.
 //
 //	File       What it does, and why the API cannot                                Versions
 //	shim       Waits for an exit at the shim while the daemon is away, because     1.7 and later
@@ -22,4 +22,6 @@ package containerd
 //	           can be tried again.                                                 and later
 //	sync       Syncs the filesystem of a layer that the daemon has unpacked,       all
 //	           because not every differ does so when asked.
+//	unpack     Writes layers into overlayfs' directories while they arrive. The    all
+//	           API unpacks only a blob that the daemon has whole.
 //	features   Runs the OCI runtime's features command.                            1.x

@@ -36,10 +36,8 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, err
 	}
+	pull = pull.WithDefaults()
 	progress := pull.Progress
-	if progress == nil {
-		progress = func(bool) {}
-	}
 	progress(false)
 	pinned, err := d.readPins(ctx)
 	if err != nil {
@@ -52,7 +50,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 			return "", err
 		}
 		defer messages.Close()
-		return followPull(messages, progress)
+		return followPull(messages, progress, pull.Meter)
 	})
 	progress(false)
 	if pinned[named.String()] != "" {
@@ -113,14 +111,16 @@ func (s pullStep) waitsOnRegistry() bool {
 // followPull reads Docker's progress messages to their end, and returns the digest that they name. With the containerd
 // image store, Docker repeats a stalled layer's message ten times a second, so only a change counts as progress
 // (UpdateProgress in moby's daemon/containerd/progress.go).
-func followPull(messages io.Reader, progress func(waiting bool)) (digest string, _ error) {
+func followPull(messages io.Reader, progress func(waiting bool), meter backend.PullMeter) (digest string, _ error) {
 	layers := map[string]pullStep{}
+	stages := pullStages{meter, map[string]*layerStage{}}
+	defer stages.end()
 	decoder := json.NewDecoder(messages)
 	for {
 		var message struct {
 			ID, Status, Error string
 			ErrorDetail       struct{ Message string }
-			ProgressDetail    struct{ Current int64 }
+			ProgressDetail    struct{ Current, Total int64 }
 		}
 		switch err := decoder.Decode(&message); {
 		case errors.Is(err, io.EOF):
@@ -141,6 +141,7 @@ func followPull(messages io.Reader, progress func(waiting bool)) (digest string,
 				continue
 			}
 			layers[message.ID] = step
+			stages.step(message.ID, step, message.ProgressDetail.Total)
 		}
 		waiting := len(layers) == 0
 		for _, step := range layers {

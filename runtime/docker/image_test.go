@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/criserver/criserver/internal/backend"
 )
 
 func TestNamesAreQualifiedAndUnique(t *testing.T) {
@@ -46,9 +48,36 @@ func TestOnlyAChangeIsProgress(t *testing.T) {
 		{"status":"Downloading","id":"1","progressDetail":{"current":10}}
 		{"status":"Downloading","id":"1","progressDetail":{"current":20}}
 		{"status":"Download complete","id":"1"}
-		{"status":"Extracting","id":"1"}`), func(w bool) { waiting = append(waiting, w) })
+		{"status":"Extracting","id":"1"}`), func(w bool) { waiting = append(waiting, w) }, backend.NoMeter{})
 	require.NoError(t, err)
 	assert.Equal(t, []bool{true, true, false, true, true, false, false}, waiting)
+}
+
+type listingMeter []string
+
+func (m *listingMeter) Expect(bytes int64) { *m = append(*m, fmt.Sprint("expect ", bytes)) }
+
+func (m *listingMeter) Advance(stage backend.PullStage, bytes int64) {
+	*m = append(*m, fmt.Sprint(stage, " ", bytes))
+}
+
+func (m *listingMeter) Begin(stage backend.PullStage) func() {
+	*m = append(*m, "begin "+string(stage))
+	return func() { *m = append(*m, "end "+string(stage)) }
+}
+
+func TestMessagesBecomeStages(t *testing.T) {
+	var meter listingMeter
+	_, err := followPull(strings.NewReader(`
+		{"status":"Pulling fs layer","id":"1"}
+		{"status":"Downloading","id":"1","progressDetail":{"current":10,"total":50}}
+		{"status":"Downloading","id":"1","progressDetail":{"current":30,"total":50}}
+		{"status":"Download complete","id":"1"}
+		{"status":"Extracting","id":"1","progressDetail":{"current":5,"total":50}}`), func(bool) {}, &meter)
+	require.NoError(t, err)
+	assert.Equal(t, listingMeter{
+		"expect 50", "download 10", "begin download", "download 20", "download 20", "end download", "begin unpack", "end unpack",
+	}, meter)
 }
 
 func TestPullFailsWithItsStream(t *testing.T) {
@@ -57,7 +86,7 @@ func TestPullFailsWithItsStream(t *testing.T) {
 		`{"error":"denied"}`:                   "denied",
 		`{"status":"Downl`:                     "unexpected EOF",
 	} {
-		_, err := followPull(strings.NewReader(stream), func(bool) {})
+		_, err := followPull(strings.NewReader(stream), func(bool) {}, backend.NoMeter{})
 		assert.ErrorContains(t, err, want)
 	}
 }

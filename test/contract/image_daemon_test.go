@@ -46,51 +46,57 @@ func imageDevice(t *testing.T, path string) uint64 {
 	return info.Dev
 }
 
-// The daemons decompress with unpigz if they find it, so a slow one makes a long and silent unpack.
+// The daemons and criserver decompress with unpigz if they find it, so a slow one makes a long and silent unpack.
 func TestImageOnAnotherDiskWithASlowUnpack(t *testing.T) {
-	for store, config := range imageStores() {
-		t.Run(store, func(t *testing.T) {
-			dir := t.TempDir()
-			disk := filepath.Join(dir, "disk")
-			require.NoError(t, os.Mkdir(disk, 0o700))
-			require.NoError(t, unix.Mount("tmpfs", disk, "tmpfs", 0, ""))
-			t.Cleanup(func() { assert.NoError(t, unix.Unmount(disk, unix.MNT_DETACH)) })
-			script := fmt.Sprintf("#!/bin/sh\nsleep %.0f; touch %s/unpacked; exec gzip -d -c\n", imageStallLimit.Seconds()+1, dir)
-			require.NoError(t, os.WriteFile(dir+"/unpigz", []byte(script), 0o755))
-
-			n := testbed.Use(t)
-			daemonPath := "TESTBED_PATH_" + strings.ToUpper(testbed.Stack())
-			t.Setenv(daemonPath, dir+":"+os.Getenv("PATH"))
-			config.Flags = []string{"--root=" + disk}
-			if testbed.IsDocker() {
-				n.Containerd.Reconfigure(testbed.DaemonConfig{Flags: []string{"--root=/var/lib/containerd"}})
-				config.Flags = []string{"--data-root=" + disk}
-			}
-			n.Daemon.Reconfigure(config)
-			server := netOwnServer(n, fmt.Sprint("--image-pull-progress-deadline=", imageStallLimit))
-			imageListed(t, server.Client, "", "")
-			before := imageFilesystem(t, server.Client).GetUsedBytes().GetValue()
-
-			marker := "marker-" + filepath.Base(filepath.Dir(dir))
-			pushed, _ := imagePush(n, testbed.ImageSpec{Scratch: true, Files: map[string]testbed.File{marker: {Content: strings.Repeat("x", 1<<20)}}})
-			imageMustPull(t, server.Client, pushed.Ref)
-			require.FileExists(t, dir+"/unpacked")
-
-			usage := imageFilesystem(t, server.Client)
-			assert.GreaterOrEqual(t, usage.GetUsedBytes().GetValue(), before+1<<20)
-			require.NotEqual(t, imageDevice(t, disk), imageDevice(t, "/var/lib/containerd"))
-			var grown []uint64
-			for _, root := range []string{disk, "/var/lib/containerd"} {
-				require.NoError(t, filepath.WalkDir(root, func(path string, _ fs.DirEntry, _ error) error {
-					if filepath.Base(path) == marker {
-						grown = append(grown, imageDevice(t, path))
-					}
-					return nil
-				}))
-			}
-			assert.Equal(t, []uint64{imageDevice(t, usage.GetFsId().GetMountpoint())}, grown)
-		})
+	daemonPath := "TESTBED_PATH_" + strings.ToUpper(testbed.Stack())
+	if !testbed.IsDocker() {
+		t.Run("by criserver", func(t *testing.T) { imageUnpackSlowly(t, testbed.DaemonConfig{}, "PATH") })
 	}
+	for store, config := range imageStores() {
+		t.Run(store, func(t *testing.T) { imageUnpackSlowly(t, config, daemonPath, "--max-concurrent-unpacks=0") })
+	}
+}
+
+// imageUnpackSlowly puts a slow unpigz on the path of whichever program is to unpack.
+func imageUnpackSlowly(t *testing.T, config testbed.DaemonConfig, pathVariable string, flags ...string) {
+	dir := t.TempDir()
+	disk := filepath.Join(dir, "disk")
+	require.NoError(t, os.Mkdir(disk, 0o700))
+	require.NoError(t, unix.Mount("tmpfs", disk, "tmpfs", 0, ""))
+	t.Cleanup(func() { assert.NoError(t, unix.Unmount(disk, unix.MNT_DETACH)) })
+	script := fmt.Sprintf("#!/bin/sh\nsleep %.0f; touch %s/unpacked; exec gzip -d -c\n", imageStallLimit.Seconds()+1, dir)
+	require.NoError(t, os.WriteFile(dir+"/unpigz", []byte(script), 0o755))
+
+	n := testbed.Use(t)
+	t.Setenv(pathVariable, dir+":"+os.Getenv("PATH"))
+	config.Flags = []string{"--root=" + disk}
+	if testbed.IsDocker() {
+		n.Containerd.Reconfigure(testbed.DaemonConfig{Flags: []string{"--root=/var/lib/containerd"}})
+		config.Flags = []string{"--data-root=" + disk}
+	}
+	n.Daemon.Reconfigure(config)
+	server := netOwnServer(n, append(flags, fmt.Sprint("--image-pull-progress-deadline=", imageStallLimit))...)
+	imageListed(t, server.Client, "", "")
+	before := imageFilesystem(t, server.Client).GetUsedBytes().GetValue()
+
+	marker := "marker-" + filepath.Base(filepath.Dir(dir))
+	pushed, _ := imagePush(n, testbed.ImageSpec{Scratch: true, Files: map[string]testbed.File{marker: {Content: strings.Repeat("x", 1<<20)}}})
+	imageMustPull(t, server.Client, pushed.Ref)
+	require.FileExists(t, dir+"/unpacked")
+
+	usage := imageFilesystem(t, server.Client)
+	assert.GreaterOrEqual(t, usage.GetUsedBytes().GetValue(), before+1<<20)
+	require.NotEqual(t, imageDevice(t, disk), imageDevice(t, "/var/lib/containerd"))
+	var grown []uint64
+	for _, root := range []string{disk, "/var/lib/containerd"} {
+		require.NoError(t, filepath.WalkDir(root, func(path string, _ fs.DirEntry, _ error) error {
+			if filepath.Base(path) == marker {
+				grown = append(grown, imageDevice(t, path))
+			}
+			return nil
+		}))
+	}
+	assert.Equal(t, []uint64{imageDevice(t, usage.GetFsId().GetMountpoint())}, grown)
 }
 
 var imageVersionedPath = regexp.MustCompile(`^/v1\.(\d+)`)

@@ -96,6 +96,7 @@ func Run(ctx context.Context, node Node) *Report {
 		r.pinnedImages(ctx, node)
 		r.otherCRIPods(ctx, node, facts)
 		r.handlers(node, facts)
+		r.unpacking(node.Config, facts)
 		r.features(facts)
 	}
 	return r

@@ -82,6 +82,28 @@ func TestSoundNodeHasNoProblem(t *testing.T) {
 	assert.Empty(t, problems(m.check(t)))
 }
 
+func TestUnpackerOfEachSnapshotterIsNamed(t *testing.T) {
+	m := soundMachine()
+	said := func() (messages []string) {
+		for _, finding := range m.check(t).Findings {
+			if finding.Check == "unpack" {
+				messages = append(messages, finding.Message)
+			}
+		}
+		return messages
+	}
+	assert.Equal(t, []string{"Docker downloads and unpacks images itself"}, said())
+
+	m.config.Backend = config.Containerd
+	overlay := backend.Handler{Runtime: backend.HandlerRuntime{Snapshotter: "overlayfs"}, Unpack: backend.UnpackSideBySide}
+	m.facts.Handlers = []backend.Handler{overlay, overlay, {Name: "lazy", Runtime: backend.HandlerRuntime{Snapshotter: "stargz"}}}
+	require.Len(t, said(), 2)
+	assert.Equal(t, "overlayfs: criserver unpacks layers while they arrive, 4 at once", said()[0])
+	assert.Contains(t, said()[1], "stargz: containerd unpacks")
+	m.facts.Handlers[0].Unpack = backend.UnpackInOrder
+	assert.Contains(t, said()[0], "one at a time")
+}
+
 func TestEachFaultIsOneFindingWithItsFix(t *testing.T) {
 	for name, c := range map[string]struct {
 		fault func(*machine)

@@ -81,13 +81,15 @@ var pluginKeys = []pluginKey{
 	{names: "registry.configs.*.tls", onDocker: inDaemonMirrors},
 	{names: "registry.headers", onDocker: "dockerd pulls the images, and sends its own headers"},
 	{names: "registry.auths registry.configs.*.auth"},
-	{names: "max_concurrent_downloads concurrent_layer_fetch_buffer", reason: "three layers of an image are fetched at a time, each in one piece"},
+	{names: "max_concurrent_downloads concurrent_layer_fetch_buffer",
+		reason:   "these hold for one pull, and criserver's max-concurrent-downloads and download-range-size for the whole node",
+		onDocker: `set "max-concurrent-downloads" in Docker's daemon.json`},
 	{names: "use_local_image_pull", same: []string{"true"}, reason: "criserver never pulls through the transfer service"},
 	{names: "transfer.unpack_config"},
 	{names: "transfer", reason: "criserver never pulls through the transfer service"},
-	{names: "image_pull_with_sync_fs", reason: "unpacking does not sync"},
+	{names: "image_pull_with_sync_fs", onDocker: "dockerd unpacks the images"},
 	{names: "disable_snapshot_annotations containerd.disable_snapshot_annotations",
-		reason: "the annotations are never passed, so a snapshotter that could pull lazily gets whole layers"},
+		same: []string{"false"}, reason: "every snapshotter but overlayfs gets the annotations"},
 	{names: "image_decryption.key_model", same: []string{""}, reason: "encrypted images are not supported"},
 
 	// Server

@@ -95,7 +95,7 @@ func TestDroppedKeyHasItsValueAndReason(t *testing.T) {
 		registry.configs."example.com".bearer = "`+secret+`"`)
 	require.NoError(t, err)
 	assert.Equal(t, []Dropped{
-		{"max_concurrent_downloads", "8", "three layers of an image are fetched at a time, each in one piece"},
+		{"max_concurrent_downloads", "8", "these hold for one pull, and criserver's max-concurrent-downloads and download-range-size for the whole node"},
 		{"of_a_later_release", "a, b", unknownKey},
 		{`registry.configs."example.com".bearer`, "", unknownKey},
 	}, result.Dropped)
