@@ -39,6 +39,10 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	if err != nil {
 		return nil, err
 	}
+	puller, err := b.syncingClient()
+	if err != nil {
+		return nil, err
+	}
 	var pulled *manifest
 	err = b.withLease(ctx, func(ctx context.Context) error {
 		// A pull replaces the record whole, labels and all (createNewImage in containerd's client/pull.go).
@@ -48,7 +52,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		}
 		// containerd's own labels describe the content that the name led to.
 		maps.DeleteFunc(earlier.Labels, func(label, _ string) bool { return strings.HasPrefix(label, "containerd.io/") })
-		image, err := b.api.Pull(ctx, name.String(), append(options, client.WithPullLabels(earlier.Labels))...)
+		image, err := puller.Pull(ctx, name.String(), append(options, client.WithPullLabels(earlier.Labels))...)
 		if err != nil {
 			return err
 		}

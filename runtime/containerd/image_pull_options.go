@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/containerd/containerd/v2/client"
-	"github.com/containerd/containerd/v2/core/diff"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/pkg/snapshotters"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -20,10 +19,7 @@ func (b *Backend) pullOptions(reference string, pull backend.Pull, resolver *wat
 		return nil, err
 	}
 	snapshotter, mode := b.snapshotterOf(pull.Handler), current.handlers[pull.Handler].Unpack
-	unpacking := []client.UnpackOpt{
-		client.WithUnpackApplyOpts(diff.WithSyncFs(true)),
-		client.WithUnpackDuplicationSuppressor(&b.daemonUnpacks),
-	}
+	unpacking := []client.UnpackOpt{client.WithUnpackDuplicationSuppressor(&b.daemonUnpacks)}
 	// The daemon's parallel unpack loses what an overlayfs layer inherits from those below it: see internal/unpack.
 	if parallel := b.options.Pulls.Unpacks; snapshotter != defaultSnapshotter && parallel > 1 {
 		unpacking = append(unpacking, client.WithUnpackLimiter(semaphore.NewWeighted(int64(parallel))))
