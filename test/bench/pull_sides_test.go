@@ -16,6 +16,7 @@ import (
 )
 
 const (
+	// tunedRangeSize is the concurrent_layer_fetch_buffer below.
 	tunedRangeSize = 8 << 20
 	tunedTransfer  = `[plugins."io.containerd.transfer.v1.local"]
 max_concurrent_downloads = 8

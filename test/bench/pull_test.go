@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"fmt"
 	"strconv"
 	"testing"
 
@@ -77,9 +76,6 @@ func (p *pullBench) compare(b *testing.B, c pullCase) {
 	images := p.registry.images(b, c.images)
 	inTurns(b, sides(), func(b *testing.B, s side) {
 		cost := p.newTurn(b, s, images, c.bytesPerSecond).measure()
-		b.ReportMetric(cost.seconds, "s/pull")
-		b.ReportMetric(cost.cpuSeconds, "cpu-s/pull")
-		b.ReportMetric(cost.servedMB, "MB-served")
 		p.report.add(s, seconds, cost.seconds)
 		if c.coldStart {
 			p.report.add(s, pullRow{name: c.title + ": cold start, s"}, cost.coldStart)
@@ -108,9 +104,8 @@ func (p *pullBench) scaling(b *testing.B) {
 func (p *pullBench) measureSize(b *testing.B, s side, size string, images []image) (c cost) {
 	require.True(b, b.Run(size, func(b *testing.B) {
 		c = p.newTurn(b, s, images, 0).measure()
-		b.ReportMetric(c.seconds, "s/pull")
-		p.report.add(s, pullRow{name: fmt.Sprintf("%s: pull, s", size)}, c.seconds)
-		p.report.add(s, pullRow{name: fmt.Sprintf("%s: extra MiB", size), limit: pullMemoryMiB}, c.serverMiB)
+		p.report.add(s, pullRow{name: size + ": pull, s"}, c.seconds)
+		p.report.add(s, pullRow{name: size + ": extra MiB", limit: pullMemoryMiB}, c.serverMiB)
 	}))
 	return c
 }

@@ -42,11 +42,12 @@ func (t *turn) pullAll() error {
 // cost is what a turn took. Memory is the growth of a process's resident size at its peak.
 type cost struct {
 	seconds, cpuSeconds float64
+	// otherSeconds is the CPU time that went to others meanwhile. Much of it means that the machine was not quiet.
+	otherSeconds float64
 	// coldStart is the seconds from the pull's start until a container of the first image runs.
 	coldStart float64
 	// serverMiB is criserver's, and allMiB includes the daemons'.
 	serverMiB, allMiB float64
-	servedMB          float64
 }
 
 // measure pulls, starts a pod, and then checks the pull.
@@ -55,20 +56,26 @@ func (t *turn) measure() cost {
 	// On containerd the backend's daemon is containerd itself, which counts once.
 	server, daemons := watchMemory(t.b, t.node.Server.Pid()), watchMemory(t.b, t.node.Containerd.Pid(), t.node.Daemon.Pid())
 	var c cost
-	before := stackCPU(t.b)
+	before, othersBefore := stackCPU(t.b), otherCPU(t.b)
 	c.coldStart = t.timed(func() error {
 		c.seconds = t.timed(t.pullAll) / 1000
 		c.cpuSeconds = (stackCPU(t.b) - before).Seconds()
+		c.otherSeconds = (otherCPU(t.b) - othersBefore).Seconds()
 		first.container.Image.Image = t.pulled[0]
 		return t.start(first)
 	}) / 1000
 	c.serverMiB = server.peakGrowthMiB(t.b)
 	c.allMiB = c.serverMiB + daemons.peakGrowthMiB(t.b)
-	c.servedMB = t.checkDownloads()
+	served := t.checkDownloads()
 	t.checkFiles(t.images[0], first)
 	for i := 1; i < len(t.images); i++ {
 		t.checkFiles(t.images[i], t.run(i))
 	}
+	t.b.ReportMetric(0, "ns/op") // It would include the turn's preparation and checks.
+	t.b.ReportMetric(c.seconds, "s/pull")
+	t.b.ReportMetric(c.cpuSeconds, "cpu-s/pull")
+	t.b.ReportMetric(c.otherSeconds, "others-cpu-s")
+	t.b.ReportMetric(served, "MB-served")
 	return c
 }
 
@@ -90,6 +97,9 @@ func (t *turn) checkDownloads() (served float64) {
 			// Only the transfer service has a range size, so a plugin that fell back to local pulls fails here.
 			require.GreaterOrEqual(t.b, traffic.laterRanges.Load(), (l.blob.Size-1)/tunedRangeSize, "ranges asked for of layer %s", l.blob.Digest)
 		}
+	}
+	if t.side.name == tunedSide {
+		require.False(t.b, strings.Contains(t.node.Containerd.Log(), "unpacking will be sequential"), "the snapshotter cannot unpack side by side")
 	}
 	return served
 }

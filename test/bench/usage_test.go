@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/require"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -52,6 +53,17 @@ func stackCPU(b *testing.B) time.Duration {
 	var own syscall.Rusage
 	require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &own))
 	return cgroupCPU(b, "/") - time.Duration(own.Utime.Nano()+own.Stime.Nano())
+}
+
+// otherCPU is all that the machine has used outside the node: kernel threads, other programs, and time stolen by a hypervisor.
+func otherCPU(b *testing.B) time.Duration {
+	proc, err := procfs.NewDefaultFS()
+	require.NoError(b, err)
+	stat, err := proc.Stat()
+	require.NoError(b, err)
+	cpu := stat.CPUTotal
+	busy := cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ + cpu.Steal
+	return time.Duration(busy*float64(time.Second)) - cgroupCPU(b, "/")
 }
 
 // stackMiB sums the proportional set size of the server, the daemons, the shims and the pause processes.
