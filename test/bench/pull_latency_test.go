@@ -35,6 +35,8 @@ func (p *pullBench) responsiveness(b *testing.B) {
 		t.checkDownloads()
 		t.checkFiles(images[0], t.run(0))
 
+		b.ReportMetric(0, "ns/op")
+		b.ReportMetric(median(busy.lists), "ms/lists")
 		p.report.addLatency(s, "both lists", idle.lists, busy.lists)
 		p.report.addLatency(s, "ExecSync", idle.execs, busy.execs)
 		p.report.addLatency(s, "pod start", idle.starts, busy.starts)
