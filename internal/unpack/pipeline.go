@@ -153,12 +153,14 @@ func (p *pull) inflateAndExtract(ctx context.Context, l *layer, blob *io.PipeRea
 		return fmt.Errorf("inflate it: %w", err)
 	}
 	stages = append(stages, inflater)
-	digester := digest.Canonical.Digester()
-	tar, err := readahead.NewReaderSize(io.TeeReader(inflater, io.MultiWriter(digester.Hash(), progress{p.Meter, disk})), buffers, bufferSize)
+	inflated, err := readahead.NewReaderSize(io.TeeReader(inflater, progress{p.Meter, disk}), buffers, bufferSize)
 	if err != nil {
 		return err
 	}
-	stages = append(stages, tar)
+	stages = append(stages, inflated)
+	// The inflater is the slowest stage, so the digest is computed after it.
+	digester := digest.Canonical.Digester()
+	tar := io.TeeReader(inflated, digester.Hash())
 	if disk.entries, err = extract(ctx, to, tar); err != nil {
 		return err
 	}
