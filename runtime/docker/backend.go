@@ -14,6 +14,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 )
@@ -58,6 +60,8 @@ type Backend struct {
 	images     imageCache
 	// scratchInUse holds the keys of the scratch containers that a call is reading.
 	scratchInUse sync.Map
+	// pauseReads lets the first pods share one read of the pause program.
+	pauseReads singleflight.Group
 }
 
 var (

@@ -15,6 +15,7 @@ import (
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/containerdapi"
+	"github.com/criserver/criserver/internal/pauseprogram"
 )
 
 // CreatePause creates a pod's pause container.
@@ -23,11 +24,19 @@ func (b *Backend) CreatePause(ctx context.Context, pause *backend.Pause) (string
 	if err != nil {
 		return "", err
 	}
+	shortSeccomp := b.takesShortSeccomp(ctx, d, pause)
+	if shortSeccomp {
+		confined := *pause
+		confined.Security.Seccomp = backend.Profile{Type: runtimeapi.SecurityProfile_Localhost, Localhost: pauseprogram.Seccomp}
+		pause = &confined
+	}
 	request, err := b.pauseRequest(d, pause)
 	if err != nil {
 		return "", err
 	}
-	if err := d.newInfo(request).save(pause.Ref); err != nil {
+	saved := d.newInfo(request)
+	saved.ShortSeccomp = shortSeccomp
+	if err := saved.save(pause.Ref); err != nil {
 		return "", err
 	}
 	name := containerName(pauseName, pause.Pod.Config.GetMetadata(), pause.Pod.Config.GetMetadata().GetAttempt())

@@ -21,6 +21,8 @@ type containerInfo struct {
 	CgroupParent string `json:"cgroupParent"`
 	Systemd      bool   `json:"systemd,omitempty"`
 	Pause        bool   `json:"pause,omitempty"`
+	// ShortSeccomp marks a pause container that has pauseprogram.Seccomp in place of Docker's default.
+	ShortSeccomp bool `json:"shortSeccomp,omitempty"`
 	// ShimGroup is empty where each container has a shim of its own.
 	ShimGroup string `json:"shimGroup,omitempty"`
 	// CgroupFiles are the limits that the Engine API cannot express, by file name.

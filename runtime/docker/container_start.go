@@ -32,6 +32,7 @@ func (b *Backend) StartTask(ctx context.Context, ref backend.Ref, created func(p
 		cached.ownStart.Store(false)
 		if ctx.Err() == nil && !errors.Is(err, errclass.Unavailable) {
 			loadInfo(ref).onHost(ref.ID).KillProcesses(ctx)
+			d.distrustShortSeccomp(ref)
 		}
 		return backend.State{}, explainStart(err, ref.ID)
 	}

@@ -48,6 +48,9 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 		}
 		return backend.State{}, err
 	}
+	if inspected.Config.Labels[labelType] == typePause && hasFailed(state) {
+		d.distrustShortSeccomp(ref)
+	}
 	cached.imageID.Store(&inspected.Image)
 	cached.runtime.Store(new(inspected.HostConfig.Runtime))
 	cached.hostPID.Store(0)

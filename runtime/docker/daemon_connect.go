@@ -59,6 +59,8 @@ type daemonMemory struct {
 	hasPins atomic.Bool
 	// warned holds the daemon's warnings that are in our log: it repeats them for every container.
 	warned sync.Map
+	// shortSeccompFailed is set once a pause container has failed under the short profile.
+	shortSeccompFailed atomic.Bool
 }
 
 // Connect replaces any earlier connection and describes the daemon.

@@ -23,6 +23,8 @@ type imageEntry struct {
 	tagDigests map[string]string
 	// root is who Docker runs as when no user is named.
 	root *user.ExecUser
+	// knownPause says whether the image's command is a known pause program. It is nil until that has been read.
+	knownPause *bool
 	// removed marks an image that lost its names, but that Docker keeps for a running container.
 	removed bool
 }
