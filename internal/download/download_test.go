@@ -22,6 +22,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/criserver/criserver/internal/registry"
 )
 
 const (
@@ -62,8 +64,7 @@ func serve(t *testing.T, handle func(number int64, w http.ResponseWriter, r *htt
 
 func sound(_ int64, w http.ResponseWriter, r *http.Request) { serveBlob(w, r) }
 
-func open(ctx context.Context, pool *Pool, endpoints ...*server) (io.ReadCloser, error) {
-	var hosts []docker.RegistryHost
+func hostsOf(endpoints ...*server) (hosts []docker.RegistryHost) {
 	for i, endpoint := range endpoints {
 		transport := &Transport{Next: &http.Transport{MaxIdleConnsPerHost: 16}, Patient: i == len(endpoints)-1}
 		hosts = append(hosts, docker.RegistryHost{
@@ -71,16 +72,24 @@ func open(ctx context.Context, pool *Pool, endpoints ...*server) (io.ReadCloser,
 			Path: "/v2", Capabilities: docker.HostCapabilityPull,
 		})
 	}
+	return hosts
+}
+
+func open(ctx context.Context, pool *Pool, hosts []docker.RegistryHost) (io.ReadCloser, error) {
 	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return hosts, nil }})
-	registry, err := resolver.Fetcher(ctx, "registry.test/app:1")
+	fetcher, err := resolver.Fetcher(ctx, "registry.test/app:1")
 	if err != nil {
 		return nil, err
 	}
-	return pool.Fetcher(registry).Fetch(ctx, blob)
+	return pool.Fetcher(fetcher).Fetch(ctx, blob)
 }
 
 func fetch(ctx context.Context, pool *Pool, endpoints ...*server) error {
-	body, err := open(ctx, pool, endpoints...)
+	return fetchFrom(ctx, pool, hostsOf(endpoints...))
+}
+
+func fetchFrom(ctx context.Context, pool *Pool, hosts []docker.RegistryHost) error {
+	body, err := open(ctx, pool, hosts)
 	if err != nil {
 		return err
 	}
@@ -105,31 +114,31 @@ func newPool(t *testing.T, connections int) *Pool {
 func TestRangesComeAtOnceOnKeptConnections(t *testing.T) {
 	var arrived sync.WaitGroup
 	arrived.Add(4)
-	registry := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
+	upstream := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
 		if 1 < number && number <= 5 {
 			arrived.Done()
 			arrived.Wait()
 		}
 		serveBlob(w, r)
 	})
-	require.NoError(t, fetch(t.Context(), newPool(t, 8), registry))
-	assert.EqualValues(t, ranges, registry.requests.Load())
-	assert.Less(t, registry.connections.Load(), int64(ranges/2))
+	require.NoError(t, fetch(t.Context(), newPool(t, 8), upstream))
+	assert.EqualValues(t, ranges, upstream.requests.Load())
+	assert.Less(t, upstream.connections.Load(), int64(ranges/2))
 }
 
 func TestOneConnectionAsksForNoRange(t *testing.T) {
-	registry := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) {
+	upstream := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) {
 		assert.Empty(t, r.Header.Get("Range"))
 		serveBlob(w, r)
 	})
-	require.NoError(t, fetch(t.Context(), newPool(t, 1), registry))
-	assert.EqualValues(t, 1, registry.requests.Load())
+	require.NoError(t, fetch(t.Context(), newPool(t, 1), upstream))
+	assert.EqualValues(t, 1, upstream.requests.Load())
 }
 
 func TestAllPullsKeepToTheLimit(t *testing.T) {
 	const limit = 4
 	var active atomic.Int64
-	registry := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) {
+	upstream := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) {
 		assert.LessOrEqual(t, active.Add(1), int64(limit))
 		time.Sleep(time.Millisecond)
 		active.Add(-1)
@@ -138,7 +147,7 @@ func TestAllPullsKeepToTheLimit(t *testing.T) {
 	pool := newPool(t, limit)
 	var pulls errgroup.Group
 	for range 10 {
-		pulls.Go(func() error { return fetch(t.Context(), pool, registry) })
+		pulls.Go(func() error { return fetch(t.Context(), pool, upstream) })
 	}
 	require.NoError(t, pulls.Wait())
 }
@@ -199,12 +208,18 @@ func TestOddRegistries(t *testing.T) {
 		"ignores Range":       {func(_ int64, w http.ResponseWriter, r *http.Request) { whole(w, r) }, 1},
 		"answers 416":         {refusing(http.StatusRequestedRangeNotSatisfiable), 2},
 		"answers 501 to part": {refusing(http.StatusNotImplemented), 2},
+		"refuses Range and drops the connection": {func(number int64, w http.ResponseWriter, r *http.Request) {
+			if number == 2 {
+				w = &cutShort{w, 5000}
+			}
+			refusing(http.StatusRequestedRangeNotSatisfiable)(number, w, r)
+		}, 3},
 		"stops serving ranges": {func(number int64, w http.ResponseWriter, r *http.Request) {
 			if number > 5 {
 				r.Header.Del("Range")
 			}
 			serveBlob(w, r)
-		}, 20},
+		}, 12},
 		"ignores Range and drops the connection": {func(number int64, w http.ResponseWriter, r *http.Request) {
 			whole(&cutShort{w, int(number) * 300_000}, r)
 		}, 3},
@@ -238,16 +253,16 @@ func TestOddRegistries(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			registry := serve(t, c.handle)
-			require.NoError(t, fetch(t.Context(), newPool(t, 8), registry))
-			assert.LessOrEqual(t, registry.requests.Load(), c.mostRequests)
+			upstream := serve(t, c.handle)
+			require.NoError(t, fetch(t.Context(), newPool(t, 8), upstream))
+			assert.LessOrEqual(t, upstream.requests.Load(), c.mostRequests)
 		})
 	}
 }
 
 func TestRetryAfterIsKept(t *testing.T) {
 	var refused atomic.Pointer[time.Time]
-	registry := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
+	upstream := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
 		if number == 1 {
 			refused.Store(new(time.Now()))
 			w.Header().Set("Retry-After", "1")
@@ -257,7 +272,7 @@ func TestRetryAfterIsKept(t *testing.T) {
 		assert.GreaterOrEqual(t, time.Since(*refused.Load()), time.Second)
 		serveBlob(w, r)
 	})
-	require.NoError(t, fetch(t.Context(), newPool(t, 8), registry))
+	require.NoError(t, fetch(t.Context(), newPool(t, 8), upstream))
 }
 
 func TestSignedLocations(t *testing.T) {
@@ -278,11 +293,11 @@ func TestSignedLocations(t *testing.T) {
 					w.WriteHeader(http.StatusForbidden)
 				}
 			})
-			registry := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
+			upstream := serve(t, func(number int64, w http.ResponseWriter, r *http.Request) {
 				http.Redirect(w, r, fmt.Sprint(store.URL, "/blob?signature=", number), http.StatusFound)
 			})
-			require.NoError(t, fetch(t.Context(), newPool(t, 8), registry))
-			assert.LessOrEqual(t, registry.requests.Load(), c.mostRedirects)
+			require.NoError(t, fetch(t.Context(), newPool(t, 8), upstream))
+			assert.LessOrEqual(t, upstream.requests.Load(), c.mostRedirects)
 		})
 	}
 }
@@ -302,7 +317,54 @@ func TestMirrors(t *testing.T) {
 	require.NoError(t, fetch(t.Context(), newPool(t, 8), failing, serve(t, sound)))
 }
 
+func TestMirrorThatIsDownIsTriedOnce(t *testing.T) {
+	var dials atomic.Int64
+	down := &Transport{Next: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) {
+		dials.Add(1)
+		return nil, &net.OpError{Op: "dial", Err: io.ErrClosedPipe}
+	}}}
+	hosts := hostsOf(serve(t, sound), serve(t, sound))
+	hosts[0].Client.Transport = down
+	for range 3 {
+		require.NoError(t, fetchFrom(t.Context(), newPool(t, 8), hosts))
+	}
+	assert.EqualValues(t, 1, dials.Load())
+}
+
+func TestTokenServiceFailsOnce(t *testing.T) {
+	var tokens atomic.Int64
+	service := serve(t, func(number int64, w http.ResponseWriter, _ *http.Request) {
+		if number == 1 {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			return
+		}
+		tokens.Add(1)
+		_, _ = io.WriteString(w, `{"token": "granted"}`)
+	})
+	guarded := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") == "Bearer granted" {
+			serveBlob(w, r)
+			return
+		}
+		w.Header().Set("WWW-Authenticate", fmt.Sprintf(`Bearer realm=%q,service="test"`, service.URL))
+		w.WriteHeader(http.StatusUnauthorized)
+	})
+	endpoints, err := registry.ReadEndpoints(t.Context(), nil, guarded.Listener.Addr().String(), nil)
+	require.NoError(t, err)
+	hosts := hostsOf(guarded)
+	hosts[0].Authorizer = endpoints.Hosts[0].Authorizer
+	require.NoError(t, fetchFrom(t.Context(), newPool(t, 8), hosts))
+	assert.EqualValues(t, 1, tokens.Load())
+}
+
 func TestFailures(t *testing.T) {
+	exhausted := serve(t, func(_ int64, w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Retry-After", "3600")
+		w.WriteHeader(http.StatusTooManyRequests)
+	})
+	require.ErrorContains(t, fetch(t.Context(), newPool(t, 8), exhausted), "429")
+	assert.EqualValues(t, 5, exhausted.requests.Load(), "only containerd's own attempts")
+
 	lacking := serve(t, func(_ int64, w http.ResponseWriter, r *http.Request) { http.NotFound(w, r) })
 	require.ErrorIs(t, fetch(t.Context(), newPool(t, 8), lacking), errdefs.ErrNotFound)
 	assert.EqualValues(t, 1, lacking.requests.Load())
@@ -316,7 +378,7 @@ func TestFailures(t *testing.T) {
 
 func TestResume(t *testing.T) {
 	const offset = 3*testRange + 5
-	body, err := open(t.Context(), newPool(t, 8), serve(t, sound))
+	body, err := open(t.Context(), newPool(t, 8), hostsOf(serve(t, sound)))
 	require.NoError(t, err)
 	defer body.Close()
 	_, err = body.(io.Seeker).Seek(offset, io.SeekStart)

@@ -41,9 +41,9 @@ type reader struct {
 
 // A prefetch is a range that is read ahead.
 type prefetch struct {
-	end    int64
-	buffer *[]byte
-	done   chan struct{}
+	request *request
+	buffer  *[]byte
+	done    chan struct{}
 	// data is what came and is still to be read. It is short if the request failed.
 	data []byte
 }
@@ -86,7 +86,7 @@ func (r *reader) nextRange() {
 	}
 	r.buffered, r.ahead = r.ahead[0], r.ahead[1:]
 	<-r.buffered.done
-	r.end = r.buffered.end
+	r.end = r.buffered.request.end
 	if r.offset+int64(len(r.buffered.data)) < r.end {
 		r.window /= 2
 	} else {
@@ -110,13 +110,15 @@ func (r *reader) readRange(p []byte) (int, error) {
 	}
 	n, err := r.stream.Read(p[:min(int64(len(p)), r.end-r.offset)])
 	r.received.Add(int64(n))
-	if r.stream.whole && len(r.ahead) == 0 {
+	if r.stream.whole {
+		// Each further range would cost all the bytes before it.
+		r.dropAhead()
 		r.end = r.blob.Size
 	}
 	if errors.Is(err, io.EOF) {
 		err = fmt.Errorf("%s ended after %d of its %d bytes", r.blob.Digest, r.offset+int64(n), r.blob.Size)
 	}
-	if err != nil && r.stream.transient {
+	if err != nil && r.stream.mayPass() {
 		err = transientError{err}
 	}
 	if err != nil || r.offset+int64(n) == r.end {
@@ -175,29 +177,38 @@ func (r *reader) readAhead() {
 	r.failures = 0
 	start := r.end
 	if len(r.ahead) > 0 {
-		start = r.ahead[len(r.ahead)-1].end
+		start = r.ahead[len(r.ahead)-1].request.end
 	}
 	for start < r.blob.Size && len(r.ahead) < r.window && !r.route.ignoresRanges() {
 		buffer := r.pool.reserve(len(r.ahead))
 		if buffer == nil {
 			return
 		}
-		next := &prefetch{end: min(start+r.pool.rangeSize, r.blob.Size), buffer: buffer, done: make(chan struct{})}
-		go r.prefetch(next, start)
-		r.ahead, start = append(r.ahead, next), next.end
+		request := r.newRequest(start, min(start+r.pool.rangeSize, r.blob.Size))
+		request.direct, request.optional = true, true
+		next := &prefetch{request: request, buffer: buffer, done: make(chan struct{})}
+		go r.prefetch(next)
+		r.ahead, start = append(r.ahead, next), request.end
 	}
 }
 
-func (r *reader) prefetch(into *prefetch, start int64) {
+func (r *reader) prefetch(into *prefetch) {
 	defer close(into.done)
 	defer r.pool.connections.Release(1)
-	request := r.newRequest(start, into.end)
-	request.direct, request.optional = true, true
-	defer request.close()
+	defer into.request.close()
 	// If the cause lasts, the stream that takes over reports it.
-	n, _ := io.ReadFull(request, (*into.buffer)[:into.end-start])
+	n, _ := io.ReadFull(into.request, (*into.buffer)[:into.request.end-into.request.start])
 	r.received.Add(int64(n))
 	into.data = (*into.buffer)[:n]
+}
+
+func (r *reader) dropAhead() {
+	for _, pending := range r.ahead {
+		pending.request.cancel()
+		<-pending.done
+		r.pool.release(pending.buffer)
+	}
+	r.ahead = nil
 }
 
 // Seek lets containerd resume a download that it has a part of. That happens before the first read.
@@ -215,14 +226,11 @@ func (r *reader) Close() error {
 	if r.buffered != nil {
 		r.ahead = append(r.ahead, r.buffered)
 	}
-	for _, pending := range r.ahead {
-		<-pending.done
-		r.pool.release(pending.buffer)
-	}
+	r.dropAhead()
 	if r.split {
 		r.pool.addReaders(-1)
 	}
-	r.ahead, r.buffered, r.split = nil, nil, false
+	r.buffered, r.split = nil, false
 	return nil
 }
 

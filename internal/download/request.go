@@ -28,14 +28,17 @@ type request struct {
 
 	// whole is set if the answer runs to the end of the blob.
 	whole bool
-	// transient is set if a failure may not recur.
-	transient bool
+	// refused is set if the last endpoint has said no for good, and troubled if any has had a fault that may pass.
+	refused, troubled bool
 }
+
+// mayPass reports whether another request could do better than this one, which has failed.
+func (q *request) mayPass() bool { return q.troubled || !q.refused }
 
 type requestKey struct{}
 
 func (r *reader) newRequest(start, end int64) *request {
-	q := &request{registry: r.registry, blob: r.blob, route: &r.route, start: start, end: end, transient: len(r.blob.URLs) > 0}
+	q := &request{registry: r.registry, blob: r.blob, route: &r.route, start: start, end: end}
 	q.ctx, q.cancel = context.WithCancel(context.WithValue(r.ctx, requestKey{}, q))
 	return q
 }
@@ -63,7 +66,6 @@ func (q *request) open() (err error) {
 
 // abandon keeps containerd's fetcher from trying again, or elsewhere.
 func (q *request) abandon(reason string) error {
-	q.transient = true
 	q.cancel()
 	return fmt.Errorf("a range of %s was given up: %s", q.blob.Digest, reason)
 }
@@ -88,7 +90,8 @@ type routeFacts struct {
 	location string
 	// reused is set once a location has served a second time. singleUse is set if the first one did not.
 	reused, singleUse bool
-	noRanges          bool
+	// noRanges is set if the registry does not serve ranges, and refusesRanges if it fails a request that has one.
+	noRanges, refusesRanges bool
 }
 
 func (r *route) facts() routeFacts {
@@ -99,10 +102,10 @@ func (r *route) facts() routeFacts {
 
 func (r *route) ignoresRanges() bool { return r.facts().noRanges }
 
-func (r *route) rangeIgnored() {
+func (r *route) rangeNotServed(refused bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.noRanges = true
+	r.noRanges, r.refusesRanges = true, r.refusesRanges || refused
 }
 
 func (r *route) served(endpoint *Transport, location string, reused bool) {

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -19,7 +21,10 @@ const (
 	maxRetryAfter = 30 * time.Second
 )
 
-var errOtherEndpoint = errors.New("another endpoint serves this blob")
+var (
+	errOtherEndpoint = errors.New("another endpoint is to serve this blob")
+	errNoRanges      = errors.New("the registry does not serve ranges")
+)
 
 // A Transport carries one pull's requests to one endpoint, and to where that redirects them.
 type Transport struct {
@@ -27,6 +32,9 @@ type Transport struct {
 	// Patient is set for the last endpoint, which is waited for after a 429. containerd's fetcher repeats such a
 	// request at once, and then goes on to the next endpoint (retryRequest in core/remotes/docker/resolver.go).
 	Patient bool
+
+	// unreachable spares each layer the wait for a mirror that is down. A retry still asks it.
+	unreachable atomic.Bool
 
 	mu        sync.Mutex
 	pause     time.Duration
@@ -43,9 +51,9 @@ func (t *Transport) RoundTrip(outgoing *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	redirected := outgoing.Response != nil
-	if known := q.route.facts(); q.direct && !redirected && known.endpoint != nil {
-		if known.endpoint != t {
-			q.transient = true
+	if known := q.route.facts(); q.direct && !redirected {
+		if known.endpoint != t && (known.endpoint != nil || t.unreachable.Load() && !t.Patient) {
+			q.troubled = true
 			return nil, errOtherEndpoint
 		}
 		if known.location != "" {
@@ -57,7 +65,7 @@ func (t *Transport) RoundTrip(outgoing *http.Request) (*http.Response, error) {
 	}
 	response, err := t.sendRange(q, outgoing)
 	if err != nil {
-		q.transient = true
+		q.troubled = true
 		if q.direct && q.route.facts().endpoint == t {
 			err = q.abandon(err.Error())
 		}
@@ -81,10 +89,15 @@ func rememberedRedirect(outgoing *http.Request, location string) *http.Response 
 	}
 }
 
-// sendRange closes the range that containerd's fetcher left open. If the answer is not that range, it asks as the fetcher meant to.
+// sendRange closes the range that containerd's fetcher left open. If the answer is not that range, it asks for the whole blob.
 func (t *Transport) sendRange(q *request, outgoing *http.Request) (*http.Response, error) {
 	open := cmp.Or(outgoing.Header.Get("Range"), "bytes=0-")
-	if open == "bytes=0-" && q.end == q.blob.Size || q.route.ignoresRanges() && !q.optional {
+	switch known := q.route.facts(); {
+	case known.noRanges && q.optional:
+		return nil, errNoRanges
+	case known.refusesRanges:
+		return t.sendWithoutRange(outgoing)
+	case known.noRanges, open == "bytes=0-" && q.end == q.blob.Size:
 		return t.send(outgoing)
 	}
 	ranged := outgoing.Clone(outgoing.Context())
@@ -109,11 +122,18 @@ func (t *Transport) sendRange(q *request, outgoing *http.Request) (*http.Respons
 		return response, nil
 	}
 	_ = response.Body.Close()
-	q.route.rangeIgnored()
+	q.route.rangeNotServed(true)
 	if q.optional {
-		return nil, errors.New("the registry does not serve ranges")
+		return nil, errNoRanges
 	}
-	return t.send(outgoing)
+	return t.sendWithoutRange(outgoing)
+}
+
+// sendWithoutRange gets the whole blob. containerd's fetcher then skips to where it is.
+func (t *Transport) sendWithoutRange(outgoing *http.Request) (*http.Response, error) {
+	plain := outgoing.Clone(outgoing.Context())
+	plain.Header.Del("Range")
+	return t.send(plain)
 }
 
 func wasRemembered(outgoing *http.Request) bool {
@@ -136,14 +156,12 @@ func (t *Transport) judge(q *request, outgoing *http.Request, response *http.Res
 	switch {
 	case status < http.StatusMultipleChoices:
 		q.route.served(t, location, reused)
-		// The body may yet break off.
-		q.transient = true
 		q.whole = status != http.StatusPartialContent || q.route.ignoresRanges()
 		if q.whole {
-			q.route.rangeIgnored()
+			q.route.rangeNotServed(false)
 		}
 		if q.whole && q.optional {
-			return q.abandon("the registry does not serve ranges")
+			return q.abandon(errNoRanges.Error())
 		}
 	case status < http.StatusBadRequest:
 	case reused:
@@ -153,9 +171,14 @@ func (t *Transport) judge(q *request, outgoing *http.Request, response *http.Res
 		return q.abandon(fmt.Sprint("its location answered ", status))
 	case busy && q.optional:
 		return q.abandon(fmt.Sprint("the registry answered ", status))
+	case status == http.StatusTooManyRequests && retryAfter(response.Header.Get("Retry-After")) > maxRetryAfter:
+		q.refused = t.Patient
 	case busy, location != "":
 		// Another request gets a newly signed location.
-		q.transient = true
+		q.troubled = true
+	case status != http.StatusUnauthorized:
+		// A 401 is followed by a request for a token, which may fail for a moment.
+		q.refused = t.Patient
 	}
 	return nil
 }
@@ -166,6 +189,9 @@ func (t *Transport) send(outgoing *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	response, err := t.Next.RoundTrip(outgoing)
+	if failure, found := errors.AsType[*net.OpError](err); outgoing.Response == nil && outgoing.Context().Err() == nil {
+		t.unreachable.Store(found && failure.Op == "dial")
+	}
 	if err != nil || !t.Patient {
 		return response, err
 	}

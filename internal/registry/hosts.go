@@ -74,6 +74,9 @@ func ReadEndpoints(ctx context.Context, roots []string, registry string, credent
 	if err != nil {
 		return Endpoints{}, fmt.Errorf("%s: %w", dir, err)
 	}
+	for i, host := range hosts {
+		hosts[i].Authorizer = renewing(host, credentials)
+	}
 	return Endpoints{hosts, explainRefusal(filepath.Join(dir, "hosts.toml"), refusal.err), transports}, nil
 }
 

@@ -34,7 +34,7 @@ type disk struct {
 func openDisk(dir string) (*disk, error) {
 	opened, err := os.Open(dir)
 	if err != nil {
-		return nil, fmt.Errorf("open its snapshot (criserver must see containerd's files, or have max-concurrent-unpacks set to 0): %w", err)
+		return nil, fmt.Errorf("open its snapshot (criserver must see containerd's files at the same paths): %w", err)
 	}
 	return &disk{dir: opened}, nil
 }

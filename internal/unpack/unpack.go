@@ -13,7 +13,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -23,10 +22,10 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
-	"github.com/sirupsen/logrus"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
 )
 
 // An Unpacker is what all pulls of one daemon share.
@@ -137,13 +136,7 @@ func (p *pull) missingLayers(ctx context.Context) ([]*layer, error) {
 
 func (p *pull) run(ctx context.Context, l *layer, slot *slot) (err error) {
 	defer slot.release()
-	defer func() {
-		// This goroutine is outside the RPC's recovery, and it parses what a registry sends.
-		if fault := recover(); fault != nil {
-			logrus.WithField("layer", l.blob.Digest).Errorf("an unpack panicked: %v\n%s", fault, debug.Stack())
-			err = fmt.Errorf("internal error: %v", fault)
-		}
-	}()
+	defer errclass.Recover(&err)
 	if err := p.ensure(ctx, l, slot); err != nil {
 		return fmt.Errorf("layer %s: %w", l.blob.Digest, err)
 	}

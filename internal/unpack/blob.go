@@ -1,0 +1,80 @@
+package unpack
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"github.com/containerd/containerd/v2/core/remotes"
+	"github.com/containerd/errdefs"
+	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
+)
+
+// download stores a blob, which the daemon verifies, and writes all its bytes to copyTo unless that is nil.
+// If copyTo stops taking them, the download goes on.
+func (p *pull) download(ctx context.Context, blob imagespec.Descriptor, copyTo io.Writer) error {
+	key := "blob " + blob.Digest.String()
+	if err := p.locks.Lock(ctx, key); err != nil {
+		return err
+	}
+	fetcher := &copyingFetcher{Fetcher: p.Fetcher, copyTo: copyTo}
+	err := remotes.Fetch(ctx, p.Content, fetcher, blob)
+	if errdefs.IsAlreadyExists(err) {
+		err = nil
+	} else if err != nil && !errdefs.IsUnavailable(err) {
+		// Unavailable would mean that another client is writing the blob.
+		p.abort(ctx, blob)
+	}
+	p.locks.Unlock(key)
+	if err != nil {
+		return err
+	}
+	if copyTo == nil || fetcher.copied == blob.Size {
+		return nil
+	}
+	// The daemon had the blob.
+	stored, err := p.Content.ReaderAt(ctx, blob)
+	if err != nil {
+		return err
+	}
+	defer stored.Close()
+	// Each read is a request.
+	rest := io.NewSectionReader(stored, fetcher.copied, blob.Size-fetcher.copied)
+	if _, err = io.CopyBuffer(copyTo, rest, make([]byte, bufferSize)); errors.Is(err, io.ErrClosedPipe) {
+		return nil
+	}
+	return err
+}
+
+// abort drops a partial blob. The next pull would otherwise build on its bytes, which may be what was wrong.
+func (p *pull) abort(ctx context.Context, blob imagespec.Descriptor) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	_ = p.Content.Abort(ctx, remotes.MakeRefKey(ctx, blob))
+}
+
+// A copyingFetcher copies what it fetches. Its body cannot seek, so where the daemon has a part of the blob from an
+// earlier pull, containerd's library reads past that part, and the copy is still whole.
+type copyingFetcher struct {
+	remotes.Fetcher
+	copyTo io.Writer
+	copied int64
+}
+
+func (f *copyingFetcher) Fetch(ctx context.Context, blob imagespec.Descriptor) (io.ReadCloser, error) {
+	body, err := f.Fetcher.Fetch(ctx, blob)
+	if err != nil || f.copyTo == nil {
+		return body, err
+	}
+	return struct {
+		io.Reader
+		io.Closer
+	}{io.TeeReader(body, f), body}, nil
+}
+
+func (f *copyingFetcher) Write(data []byte) (int, error) {
+	// The only error is that the pipe's reader has left.
+	_, _ = f.copyTo.Write(data)
+	f.copied += int64(len(data))
+	return len(data), nil
+}
