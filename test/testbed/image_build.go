@@ -149,6 +149,16 @@ func buildImage(config ImageConfig, layers ...v1.Layer) (v1.Image, error) {
 }
 
 func buildLayer(files map[string]File) (v1.Layer, error) {
+	archive, err := writeArchive(entriesOf(files))
+	if err != nil {
+		return nil, err
+	}
+	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive)), nil }
+	return tarball.LayerFromOpener(open, tarball.WithCompressionLevel(gzip.NoCompression), tarball.WithCompressedCaching)
+}
+
+// entriesOf lists files and their parent directories as a layer holds them.
+func entriesOf(files map[string]File) []Entry {
 	entries := map[string]File{}
 	for name, file := range files {
 		entries[path.Clean("/" + name)[1:]] = file
@@ -164,22 +174,15 @@ func buildLayer(files map[string]File) (v1.Layer, error) {
 	names := slices.SortedFunc(maps.Keys(entries), func(a, b string) int {
 		return cmp.Or(cmp.Compare(entries[a].HardLink, entries[b].HardLink), cmp.Compare(a, b))
 	})
-	var archive bytes.Buffer
-	writer := tar.NewWriter(&archive)
-	for _, name := range names {
-		if err := writer.WriteHeader(entries[name].header(name)); err != nil {
-			return nil, err
-		}
-		if _, err := io.WriteString(writer, entries[name].Content); err != nil {
-			return nil, err
-		}
+	ordered := make([]Entry, len(names))
+	for i, name := range names {
+		ordered[i] = entries[name].At(name)
 	}
-	if err := writer.Close(); err != nil {
-		return nil, err
-	}
-	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }
-	return tarball.LayerFromOpener(open, tarball.WithCompressionLevel(gzip.NoCompression), tarball.WithCompressedCaching)
+	return ordered
 }
+
+// At is the file as an entry of a layer. The name is taken as it is.
+func (f File) At(name string) Entry { return Entry{Header: *f.header(name), Content: f.Content} }
 
 func (f File) header(name string) *tar.Header {
 	header := &tar.Header{Name: name, Mode: cmp.Or(f.Mode, 0o755), Uid: f.UID, Gid: f.GID}

@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"bytes"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/registry"
 )
@@ -26,9 +28,11 @@ const (
 	BearerAuthHost = "bearer.registry.test"
 	// PrivateCAHost has a certificate that the node does not trust; see [Registry.PrivateCAFile].
 	PrivateCAHost = "private-ca.registry.test"
+	// StorageHost is for a test to redirect downloads to, as registries do to their object stores.
+	StorageHost = "storage.test"
 )
 
-var trustedHosts = []string{RegistryHost, BasicAuthHost, BearerAuthHost, "registry.k8s.io", "k8s.gcr.io", "gcr.io", "registry-1.docker.io"}
+var trustedHosts = []string{RegistryHost, BasicAuthHost, BearerAuthHost, StorageHost, "registry.k8s.io", "k8s.gcr.io", "gcr.io", "registry-1.docker.io"}
 
 const (
 	registryAddress = "127.0.0.1:443"
@@ -51,6 +55,8 @@ type registryServer struct {
 
 	mu    sync.Mutex
 	blobs map[string]*blobTraffic
+	// layers maps a URL's path to the [Layer] that is served there. These bypass the store, which would keep them for good.
+	layers sync.Map
 }
 
 func startRegistry() (*registryServer, error) {
@@ -102,14 +108,30 @@ func (r *registryServer) ServeHTTP(w http.ResponseWriter, request *http.Request)
 	if !admit(w, request) {
 		return
 	}
-	if _, digest, ok := strings.Cut(request.URL.Path, "/blobs/"); ok && request.Method == http.MethodGet {
-		// The store refuses the open-ended range with which daemons resume. The whole blob is a valid answer.
+	_, digest, isBlob := strings.Cut(request.URL.Path, "/blobs/")
+	if !isBlob || request.Method != http.MethodGet {
+		r.serve(w, request)
+		return
+	}
+	// The store refuses the open-ended range with which daemons resume. The whole blob is a valid answer.
+	if _, ranged := r.layers.Load(request.URL.Path); !ranged {
 		request.Header.Del("Range")
-		traffic := r.traffic(digest)
-		traffic.started.Add(1)
-		traffic.active.Add(1)
-		defer traffic.active.Add(-1)
-		w = &pacedWriter{ResponseWriter: w, traffic: traffic, gone: request.Context().Done()}
+	}
+	traffic := r.traffic(digest)
+	download := traffic.pace(http.HandlerFunc(r.serve))
+	if fault := traffic.fault.Load(); fault != nil {
+		(*fault)(w, request, download)
+		return
+	}
+	download.ServeHTTP(w, request)
+}
+
+func (r *registryServer) serve(w http.ResponseWriter, request *http.Request) {
+	stored, _ := r.layers.Load(request.URL.Path)
+	if layer, found := stored.(Layer); found {
+		w.Header().Set("Content-Type", "application/octet-stream")
+		http.ServeContent(w, request, "", time.Time{}, bytes.NewReader(layer.Blob))
+		return
 	}
 	r.store.ServeHTTP(w, request)
 }

@@ -12,6 +12,17 @@ type blobTraffic struct {
 	started, active atomic.Int64
 	bytesPerSecond  atomic.Int64
 	stalled         atomic.Bool
+	bytesSent       atomic.Int64
+	fault           atomic.Pointer[BlobFault]
+}
+
+func (b *blobTraffic) pace(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		b.started.Add(1)
+		b.active.Add(1)
+		defer b.active.Add(-1)
+		next.ServeHTTP(&pacedWriter{ResponseWriter: w, traffic: b, gone: request.Context().Done()}, request)
+	})
 }
 
 func (r *registryServer) traffic(digest string) *blobTraffic {
@@ -29,6 +40,23 @@ func (r *Registry) Downloads(digest string) int { return int(r.server.traffic(di
 // ActiveDownloads is how many downloads of the blob are under way.
 func (r *Registry) ActiveDownloads(digest string) int {
 	return int(r.server.traffic(digest).active.Load())
+}
+
+// BytesSent is how many bytes of the blob have been sent, in all its downloads.
+func (r *Registry) BytesSent(digest string) int {
+	return int(r.server.traffic(digest).bytesSent.Load())
+}
+
+// BlobFault answers a GET of a blob in the registry's place. download gives the usual answer.
+type BlobFault func(w http.ResponseWriter, request *http.Request, download http.Handler)
+
+// Misbehave hands each GET of the blob to fault, until mend is called or the test ends.
+func (r *Registry) Misbehave(digest string, fault BlobFault) (mend func()) {
+	traffic := r.server.traffic(digest)
+	traffic.fault.Store(&fault)
+	mend = func() { traffic.fault.Store(nil) }
+	r.t.Cleanup(mend)
+	return mend
 }
 
 // Slow limits each download of the blob until the test ends. Layers are not compressed, so a layer is
@@ -72,6 +100,7 @@ func (w *pacedWriter) Write(data []byte) (int, error) {
 		}
 		n, err := w.ResponseWriter.Write(data[written : written+allowed])
 		written, w.sent = written+n, w.sent+n
+		w.traffic.bytesSent.Add(int64(n))
 		if err != nil {
 			return written, err
 		}
