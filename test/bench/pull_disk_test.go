@@ -15,6 +15,9 @@ import (
 	"github.com/criserver/criserver/test/testbed"
 )
 
+// diskWorkers is more than the cores, because freeing a file may wait for the disk to discard its blocks.
+const diskWorkers = 16
+
 // dataRoots gives the daemons an empty data directory for each pull, so that nothing has to be removed between pulls.
 //
 // ext4 without a journal avoids inodes that were freed in the last minute or more, and steps over each of them
@@ -25,7 +28,7 @@ type dataRoots struct{ dir string }
 func newDataRoots(b *testing.B) dataRoots {
 	dir, err := os.MkdirTemp("/var/lib", "pulls")
 	require.NoError(b, err)
-	b.Cleanup(func() { assert.NoError(b, os.RemoveAll(dir)) })
+	b.Cleanup(func() { assert.NoError(b, removeRoots(dir)) })
 	var filesystem unix.Statfs_t
 	require.NoError(b, unix.Statfs(dir, &filesystem))
 	require.NotEqualValues(b, unix.TMPFS_MAGIC, filesystem.Type, "the daemons' data must be on a disk")
@@ -33,6 +36,20 @@ func newDataRoots(b *testing.B) dataRoots {
 		spreadChildren(b, dir)
 	}
 	return dataRoots{dir}
+}
+
+// removeRoots removes them side by side, since a whole run leaves two million empty files.
+func removeRoots(dir string) error {
+	roots, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	var group errgroup.Group
+	group.SetLimit(diskWorkers)
+	for _, root := range roots {
+		group.Go(func() error { return os.RemoveAll(filepath.Join(dir, root.Name())) })
+	}
+	return errors.Join(group.Wait(), os.Remove(dir))
 }
 
 // spreadChildren does chattr +T. ext4 then puts each subdirectory in a little-used block group, and so most
@@ -61,7 +78,7 @@ func (r dataRoots) fresh(b *testing.B) daemons {
 // truncateFiles frees blocks and cached pages, and keeps the inodes.
 func truncateFiles(root string) error {
 	var group errgroup.Group
-	group.SetLimit(16) // Each may wait for the disk to discard its blocks.
+	group.SetLimit(diskWorkers)
 	err := filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			group.Go(func() error { return os.Truncate(path, 0) })
