@@ -23,7 +23,7 @@ const (
 var (
 	someID     = idPrefix + strings.Repeat("abc1", 16)
 	someDigest = "@sha256:" + strings.Repeat("d", 64)
-	someImage  = &backend.Image{ID: someID, Size: 100, RepoTags: []string{"docker.io/library/web:latest"}, RepoDigests: []string{"docker.io/library/web" + someDigest}}
+	someImage  = &backend.Image{ID: someID, Size: 100, Layers: []string{"base", "web"}, RepoTags: []string{"docker.io/library/web:latest"}, RepoDigests: []string{"docker.io/library/web" + someDigest}}
 )
 
 type fakeStore struct {
@@ -31,6 +31,8 @@ type fakeStore struct {
 	pull   func(context.Context, backend.Pull) error
 	// frozen makes lists hang.
 	frozen bool
+	// layer, if set, answers LayerUsage. Otherwise a layer has 50 bytes.
+	layer func(ctx context.Context, chainID string) (backend.LayerUsage, error)
 	// holdUp, if set, answers HeldUpPulls.
 	holdUp func() bool
 }
@@ -56,6 +58,13 @@ func (f *fakeStore) Images(ctx context.Context) ([]*backend.Image, error) {
 		<-ctx.Done()
 	}
 	return f.images, ctx.Err()
+}
+
+func (f *fakeStore) LayerUsage(ctx context.Context, chainID string) (backend.LayerUsage, error) {
+	if f.layer != nil {
+		return f.layer(ctx, chainID)
+	}
+	return backend.LayerUsage{Bytes: 50}, nil
 }
 
 func (f *fakeStore) RemoveImage(_ context.Context, id string) error {

@@ -67,7 +67,7 @@ func (s *Service) downloadAndRecord(ctx context.Context, key pullKey) (*backend.
 	stages := meter.report()
 	s.options.ObservePull(time.Since(started), err)
 	if err == nil {
-		s.usage.set(image.ID, image.Size)
+		s.countPulled(ctx, image)
 		logrus.WithFields(stages).WithFields(logrus.Fields{"image": key.reference, "id": image.ID, "took": time.Since(started).Round(time.Millisecond)}).Info("pulled an image")
 	}
 	return image, err

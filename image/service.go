@@ -197,7 +197,7 @@ func (s *Service) listStore(ctx context.Context) ([]*backend.Image, error) {
 	started := time.Now()
 	images, err := guarded(ctx, s, s.options.Store.Images)
 	if err == nil {
-		s.usage.listed(images, started)
+		s.countListed(ctx, images, started)
 	}
 	return images, err
 }
@@ -259,7 +259,7 @@ func (s *Service) remove(ctx context.Context, wanted name) error {
 	if err := s.options.Store.RemoveImage(ctx, image.ID); errclass.NotFound.Ignore(err) != nil {
 		return err
 	}
-	s.usage.set(image.ID, 0)
+	s.usage.removed(image.ID)
 	return nil
 }
 

@@ -19,6 +19,10 @@ type ImageStore interface {
 	Image(ctx context.Context, name string) (*Image, error)
 	// Images lists every image once.
 	Images(ctx context.Context) ([]*Image, error)
+	// LayerUsage says what one of an image's Layers takes on the filesystem of Facts.ImageDir. It reads what the
+	// daemon recorded, and scans no files. The error is NotFound if the layer is not unpacked there, and
+	// Unsupported if the daemon cannot tell.
+	LayerUsage(ctx context.Context, chainID string) (LayerUsage, error)
 	// RemoveImage removes an image with all its names, and is idempotent. Containers that use it keep running.
 	RemoveImage(ctx context.Context, id string) error
 	// OtherUsers names the containers, running or not, that use an image and that this server did not make.
@@ -43,7 +47,9 @@ type Image struct {
 	// An image that was imported may lack that entry.
 	TagDigests map[string]string
 	// Size is above zero.
-	Size   uint64
+	Size uint64
+	// Layers are chain IDs, lowest first. Images that have one in common share that layer on disk.
+	Layers []string
 	Config ocispec.ImageConfig
 	// Pinned reports whether a record has LabelPinned.
 	Pinned bool

@@ -89,9 +89,9 @@ type Backend struct {
 
 	watchingOutputs sync.Once
 	shims           shimGates
-	// manifests caches what the image records' targets mean, so that only the list of names, which other
-	// tools may change at any time, is read anew. The map is replaced, never changed.
-	manifests atomic.Pointer[manifestsByTarget]
+	// images is current only after a call of imageWatch, since other tools may change images at any time.
+	images     *imageIndex
+	imageWatch *containerdapi.ImageWatch
 	// scratchDir prepares the directory for short-lived FIFOs and mounts, once.
 	scratchDir func() (string, error)
 }
@@ -131,7 +131,8 @@ func New(options Options) (*Backend, error) {
 		return nil, err
 	}
 	b.handlers.Store(&handlers)
-	b.manifests.Store(&manifestsByTarget{})
+	b.images = newImageIndex(b.api.ContentStore())
+	b.imageWatch = b.api.WatchImages(b.images)
 	b.life, b.close = context.WithCancel(context.Background())
 	return b, nil
 }

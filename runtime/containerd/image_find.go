@@ -1,60 +1,84 @@
 package containerd
 
 import (
-	"slices"
+	"context"
 	"strings"
 
-	"github.com/containerd/containerd/v2/core/images"
 	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/criserver/criserver/internal/errclass"
 )
 
-func findImage(stored map[string]*storedImage, name string) (*storedImage, error) {
-	if image := stored[name]; image != nil {
-		return image, nil
+// findImage sees every change to the daemon's images that was finished before the call.
+func (b *Backend) findImage(ctx context.Context, name string) (*storedImage, error) {
+	if err := b.imageWatch.Sync(ctx, name); err != nil {
+		return nil, err
 	}
-	if wanted := parseName(name); wanted != nil {
-		if image := findNamed(stored, wanted); image != nil {
-			return image, nil
+	// What the image lacked may have come since, with no event for its record.
+	if record := b.images.record(name); record != nil && record.manifest == nil {
+		if err := b.imageWatch.Reread(ctx, name); err != nil {
+			return nil, err
 		}
 	}
-	var found *storedImage
-	if prefix := strings.TrimPrefix(name, "sha256:"); prefix != "" {
-		for id, image := range stored {
-			if !strings.HasPrefix(id, "sha256:"+prefix) {
-				continue
-			}
-			if found != nil {
-				return nil, errclass.Invalid.Errorf("more than one image has an ID that starts with %s", prefix)
-			}
-			found = image
-		}
-	}
-	if found == nil {
-		return nil, errclass.NotFound.Errorf("image %s is not on this node", name)
-	}
-	return found, nil
+	return b.images.find(name)
 }
 
-// findNamed prefers a record of exactly that name. It then allows for names that were imported in a
-// short form, and for a digest that is known only as the target of a tag.
-func findNamed(stored map[string]*storedImage, wanted reference.Named) *storedImage {
-	text := wanted.String()
-	for _, image := range stored {
-		if slices.ContainsFunc(image.records, func(record images.Image) bool { return record.Name == text }) {
-			return image
+func (x *imageIndex) find(name string) (*storedImage, error) {
+	wanted := parseName(name)
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	if image := x.stored(name); image != nil {
+		return image, nil
+	}
+	if wanted != nil {
+		if record := x.findNamed(wanted.String()); record != nil {
+			return x.stored(record.manifest.id), nil
 		}
 	}
-	for _, image := range stored {
-		for _, record := range image.records {
-			name := parseName(record.Name)
-			if name != nil && (name.String() == text || name.Name()+"@"+record.Target.Digest.String() == text) {
-				return image
-			}
-		}
+	id, err := x.completeID(strings.TrimPrefix(name, "sha256:"))
+	if err != nil {
+		return nil, err
+	}
+	if id == "" {
+		return nil, errclass.NotFound.Errorf("image %s is not on this node", name)
+	}
+	return x.stored(id), nil
+}
+
+// findNamed prefers a record of exactly that name.
+func (x *imageIndex) findNamed(name string) *imageRecord {
+	if record := x.records[name]; record != nil && record.manifest != nil {
+		return record
+	}
+	if records := x.byAlias[name]; len(records) > 0 {
+		return records[0]
 	}
 	return nil
+}
+
+// completeID returns the ID that starts with some hex digits, or "". Only a part of an ID, which kubelet never sends, costs a scan.
+func (x *imageIndex) completeID(digits string) (found string, _ error) {
+	if digits == "" || strings.Trim(digits, "0123456789abcdef") != "" {
+		return "", nil
+	}
+	prefix := "sha256:" + digits
+	if x.byID[prefix] != nil {
+		return prefix, nil
+	}
+	if len(digits) >= 2*digest.SHA256.Size() {
+		return "", nil
+	}
+	for id := range x.byID {
+		if !strings.HasPrefix(id, prefix) {
+			continue
+		}
+		if found != "" {
+			return "", errclass.Invalid.Errorf("more than one image has an ID that starts with %s", digits)
+		}
+		found = id
+	}
+	return found, nil
 }
 
 // parseName returns a full reference with either a tag or a digest, or nil for an ID or other text.

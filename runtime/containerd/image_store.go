@@ -4,18 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/platforms"
 	"github.com/distribution/reference"
-	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
-	"github.com/sirupsen/logrus"
-	"google.golang.org/grpc/codes"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
@@ -31,51 +27,50 @@ type manifest struct {
 	// id is the digest of the configuration, as in containerd's CRI plugin.
 	id      string
 	chainID string
-	size    uint64
-	config  imagespec.ImageConfig
-}
-
-// manifestsByTarget has nil for a target that cannot run here.
-type manifestsByTarget map[digest.Digest]*manifest
-
-// A storedImage is the records that lead to one configuration.
-type storedImage struct {
-	*manifest
-	records []images.Image
+	// layers are the chain IDs of all layers, lowest first.
+	layers []string
+	size   uint64
+	config imagespec.ImageConfig
 }
 
 // Images implements backend.ImageStore.
 func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
-	stored, err := b.storedImages(ctx)
-	var listed []*backend.Image
-	for _, id := range slices.Sorted(maps.Keys(stored)) {
-		listed = append(listed, stored[id].describe())
+	if err := b.imageWatch.Relist(ctx); err != nil {
+		return nil, err
 	}
-	return listed, err
+	var listed []*backend.Image
+	for _, image := range b.images.all() {
+		listed = append(listed, image.describe())
+	}
+	return listed, nil
 }
 
 // Image implements backend.ImageStore.
 func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error) {
-	stored, err := b.storedImages(ctx)
-	if err != nil {
-		return nil, err
-	}
-	image, err := findImage(stored, name)
+	image, err := b.findImage(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	return image.describe(), nil
 }
 
+// LayerUsage implements backend.ImageStore.
+func (b *Backend) LayerUsage(ctx context.Context, chainID string) (backend.LayerUsage, error) {
+	return b.api.LayerUsage(ctx, b.snapshotterOf(""), chainID)
+}
+
 // RemoveImage implements backend.ImageStore.
 func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 	// Where containerd's CRI plugin is on, it may add a name of its own meanwhile. So repeat until a list lacks the image.
 	for {
-		stored, err := b.storedImages(ctx)
-		if err != nil || stored[id] == nil {
+		if err := b.imageWatch.Relist(ctx); err != nil {
 			return err
 		}
-		records := stored[id].records
+		image := b.images.image(id)
+		if image == nil {
+			return nil
+		}
+		records := image.records
 		for i, record := range records {
 			options := []images.DeleteOpt{images.DeleteTarget(&record.Target)}
 			if i == len(records)-1 {
@@ -87,41 +82,6 @@ func (b *Backend) RemoveImage(ctx context.Context, id string) error {
 			}
 		}
 	}
-}
-
-// storedImages returns, by ID, the images that can run here.
-func (b *Backend) storedImages(ctx context.Context) (map[string]*storedImage, error) {
-	records, err := b.api.ImageService().List(ctx)
-	if err != nil {
-		return nil, containerdapi.Failure("list images", err)
-	}
-	cached, live := *b.manifests.Load(), manifestsByTarget{}
-	stored := map[string]*storedImage{}
-	for _, record := range records {
-		target := record.Target.Digest
-		found, tried := live[target]
-		if !tried {
-			if found = cached[target]; found == nil {
-				found, err = readManifest(ctx, b.api.ContentStore(), record.Target)
-				if containerdapi.Code(err) == codes.Unavailable || err != nil && ctx.Err() != nil {
-					return nil, containerdapi.Failure("read image "+record.Name, err)
-				}
-				if err != nil {
-					logrus.WithError(err).WithField("image", record.Name).Debug("Skipping an image that is incomplete or for another platform")
-				}
-			}
-			live[target] = found
-		}
-		if found == nil {
-			continue
-		}
-		if stored[found.id] == nil {
-			stored[found.id] = &storedImage{manifest: found}
-		}
-		stored[found.id].records = append(stored[found.id].records, record)
-	}
-	b.manifests.Store(&live)
-	return stored, nil
 }
 
 func readManifest(ctx context.Context, store content.Provider, target imagespec.Descriptor) (*manifest, error) {
@@ -148,6 +108,7 @@ func readManifest(ctx context.Context, store content.Provider, target imagespec.
 		target:  target,
 		id:      chosen.Config.Digest.String(),
 		chainID: identity.ChainID(image.RootFS.DiffIDs).String(),
+		layers:  backend.ChainIDs(image.RootFS.DiffIDs),
 		size:    uint64(max(size, 1)),
 		config:  image.Config,
 	}, nil
@@ -155,20 +116,14 @@ func readManifest(ctx context.Context, store content.Provider, target imagespec.
 
 // manifestByID asks the daemon only about an image that was not there at the last look.
 func (b *Backend) manifestByID(ctx context.Context, id string) (*manifest, error) {
-	for _, cached := range *b.manifests.Load() {
-		if cached != nil && cached.id == id {
-			return cached, nil
-		}
+	if image := b.images.image(id); image != nil {
+		return image.manifest, nil
 	}
 	return b.findManifest(ctx, id)
 }
 
 func (b *Backend) findManifest(ctx context.Context, id string) (*manifest, error) {
-	stored, err := b.storedImages(ctx)
-	if err != nil {
-		return nil, err
-	}
-	image, err := findImage(stored, id)
+	image, err := b.findImage(ctx, id)
 	if err != nil {
 		return nil, err
 	}
@@ -180,8 +135,8 @@ func (s *storedImage) describe() *backend.Image {
 	var pinned bool
 	tagDigests := map[string]string{}
 	for _, record := range s.records {
-		pinned = pinned || record.Labels[backend.LabelPinned] == backend.Pinned
-		switch name := parseName(record.Name).(type) {
+		pinned = pinned || record.pinned()
+		switch name := record.reference.(type) {
 		case reference.Canonical:
 			digests = append(digests, name.String())
 		case reference.NamedTagged:
@@ -193,6 +148,6 @@ func (s *storedImage) describe() *backend.Image {
 	slices.Sort(digests)
 	return &backend.Image{
 		ID: s.id, RepoTags: slices.Compact(tags), RepoDigests: slices.Compact(digests), TagDigests: tagDigests,
-		Size: s.size, Config: s.config, Pinned: pinned,
+		Size: s.size, Layers: s.layers, Config: s.config, Pinned: pinned,
 	}
 }

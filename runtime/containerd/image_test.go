@@ -19,14 +19,14 @@ import (
 
 func TestImageNames(t *testing.T) {
 	sum := func(start string) string { return "sha256:" + start + strings.Repeat("0", 64-len(start)) }
-	stored := map[string]*storedImage{}
+	index := newImageIndex(nil)
 	add := func(id, target string, names ...string) *storedImage {
-		image := &storedImage{manifest: &manifest{id: id}}
+		shared := &manifest{id: id}
 		for _, name := range names {
-			image.records = append(image.records, images.Image{Name: name, Target: imagespec.Descriptor{Digest: digest.Digest(target)}})
+			record := images.Image{Name: name, Target: imagespec.Descriptor{Digest: digest.Digest(target)}}
+			index.add(&imageRecord{Image: record, reference: parseName(name), manifest: shared})
 		}
-		stored[id] = image
-		return image
+		return index.image(id)
 	}
 	pulled := add(sum("ab1"), sum("c1"), sum("ab1"), "docker.io/library/web:1", "web:1", "docker.io/library/web@"+sum("c1"))
 	imported := add(sum("ab2"), sum("c2"), "tool:2", "Not A Reference")
@@ -38,15 +38,15 @@ func TestImageNames(t *testing.T) {
 		"docker.io/library/tool:2":                   imported,
 		"docker.io/library/tool@" + sum("c2"):        imported,
 	} {
-		found, err := findImage(stored, name)
+		found, err := index.find(name)
 		require.NoError(t, err, name)
-		assert.Same(t, want, found, name)
+		assert.Equal(t, want, found, name)
 	}
 	for name, want := range map[string]errclass.Class{
 		"ab": errclass.Invalid, "": errclass.NotFound, "sha256:": errclass.NotFound,
 		"docker.io/library/web:2": errclass.NotFound, "docker.io/library/other@" + sum("c1"): errclass.NotFound,
 	} {
-		_, err := findImage(stored, name)
+		_, err := index.find(name)
 		require.ErrorIs(t, err, want, name)
 	}
 	assert.Equal(t, []string{"docker.io/library/web:1"}, pulled.describe().RepoTags)

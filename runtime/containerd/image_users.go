@@ -15,8 +15,7 @@ func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]strin
 	if err != nil || len(others) == 0 {
 		return nil, containerdapi.Failure("list containers", err)
 	}
-	stored, err := b.storedImages(ctx)
-	if err != nil {
+	if err := b.imageWatch.Relist(ctx); err != nil {
 		return nil, err
 	}
 	var users []string
@@ -25,7 +24,7 @@ func (b *Backend) OtherUsers(ctx context.Context, image *backend.Image) ([]strin
 			continue
 		}
 		// A container has only the name of its image.
-		if found, err := findImage(stored, other.Image); err == nil && found.id == image.ID {
+		if found, err := b.images.find(other.Image); err == nil && found.id == image.ID {
 			users = append(users, other.ID)
 		}
 	}

@@ -26,6 +26,8 @@ package docker
 //	mounts       Makes the mounts that the API cannot describe.                     all
 //	logs         Finds the json-file log.                                           all
 //	layers       Finds the writable layer and the images' filesystem.               containerd store
+//	             Reads what an image's layer takes on disk.                         all
+//	images*      Follows the images' records, because an inspect lists them all.    containerd store
 //	pins*        Reads an image's pin, and restores it after a pull.                containerd store
 //	downloads    Sees whether another download may be holding up a pull.            classic store;
 //	                                                                                containerd store*

@@ -37,31 +37,33 @@ func (d *daemon) findContainerd() (containerdapi.Address, bool) {
 	return containerdapi.Address{}, false
 }
 
-// connectContainerd returns a client of Docker's containerd, or nil. It keeps the earlier client if the
-// address is the same, because containerd would not replay the events that a new one had missed.
-func (b *Backend) connectContainerd(d *daemon) *containerdapi.Client {
+// connectContainerd returns a client of Docker's containerd and its image records, or nil. It keeps the earlier
+// ones if the address is the same, because containerd would not replay the events that a new one had missed.
+func (b *Backend) connectContainerd(d *daemon) (*containerdapi.Client, *imageRecords) {
 	address, found := d.findContainerd()
 	if !found {
-		return nil
+		return nil, nil
 	}
 	if earlier := b.containerd.Load(); earlier != nil && earlier.Address == address {
-		return earlier.Client
+		return earlier.Client, earlier.records
 	}
 	api, err := containerdapi.New(address, nil)
 	if err != nil {
 		logrus.WithError(err).Warnf("Cannot use Docker's containerd at %s", address.Socket)
-		return nil
+		return nil, nil
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	go b.followTasks(ctx, api)
-	_ = b.containerd.Swap(&followedContainerd{api, stop}).close()
-	return api
+	records := newImageRecords(api)
+	_ = b.containerd.Swap(&followedContainerd{api, records, stop}).close()
+	return api, records
 }
 
 // A followedContainerd is a client of Docker's containerd, and the way to stop following its events.
 type followedContainerd struct {
 	*containerdapi.Client
-	stop context.CancelFunc
+	records *imageRecords
+	stop    context.CancelFunc
 }
 
 func (c *followedContainerd) close() error {

@@ -2,7 +2,9 @@ package docker
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -10,8 +12,11 @@ import (
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/moby/sys/mountinfo"
+	"github.com/opencontainers/go-digest"
 	"github.com/sirupsen/logrus"
 
+	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
@@ -45,6 +50,49 @@ func (d *daemon) snapshotterRoot(ctx context.Context) string {
 		return ""
 	}
 	return answer.GetPlugins()[0].GetExports()["root"]
+}
+
+// LayerUsage implements backend.ImageStore. The API has no size for a layer. Its total, /system/df, walks every
+// image of the containerd store, and before Docker 23 also scans the files of all containers and volumes.
+func (b *Backend) LayerUsage(ctx context.Context, chainID string) (backend.LayerUsage, error) {
+	d, err := b.daemon()
+	switch {
+	case err != nil:
+		return backend.LayerUsage{}, err
+	case !d.usesContainerdStore():
+		return d.classicLayerUsage(chainID)
+	case d.containerd == nil:
+		return backend.LayerUsage{}, errclass.Unsupported.Errorf("a layer's size is in Docker's containerd, which was not found")
+	}
+	usage, err := d.containerd.LayerUsage(ctx, d.info.Driver, chainID)
+	if errors.Is(err, errclass.Unavailable) {
+		return usage, errclass.Unsupported.Errorf("a layer's size is in Docker's containerd, which cannot be reached: %s", err.Error())
+	}
+	return usage, err
+}
+
+// classicLayerUsage reads the size that dockerd saved with the layer (SetSize in moby's daemon/internal/layer/filestore.go).
+func (d *daemon) classicLayerUsage(chainID string) (backend.LayerUsage, error) {
+	layer, err := digest.Parse(chainID)
+	if err != nil {
+		return backend.LayerUsage{}, errclass.Invalid.Errorf("layer %q: %w", chainID, err)
+	}
+	database := filepath.Join(d.info.DockerRootDir, "image", d.info.Driver, "layerdb")
+	if _, err := os.Stat(database); err != nil {
+		return backend.LayerUsage{}, errclass.Unsupported.Errorf("read Docker's layer database: %w", err)
+	}
+	text, err := os.ReadFile(filepath.Join(database, layer.Algorithm().String(), layer.Encoded(), "size"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return backend.LayerUsage{}, errclass.NotFound.Errorf("Docker has no layer %s", chainID)
+	}
+	if err != nil {
+		return backend.LayerUsage{}, err
+	}
+	bytes, err := strconv.ParseUint(string(text), 10, 64)
+	if err != nil {
+		return backend.LayerUsage{}, fmt.Errorf("read the size of layer %s: %w", chainID, err)
+	}
+	return backend.LayerUsage{Bytes: bytes}, nil
 }
 
 // layerDir returns the directory of a container's writable layer, or "" if the storage driver has none.

@@ -3,39 +3,69 @@ package docker
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 
 	"github.com/criserver/criserver/internal/backend"
 	"github.com/criserver/criserver/internal/errclass"
 	"github.com/criserver/criserver/internal/host/containerdapi"
 )
 
-// pins are the pinned records of Docker's containerd image store: the image's ID for each name.
-// The Engine API does not show a record's labels, and the classic store has none.
-type pins map[string]string
-
-func (p pins) holds(id string) bool { return slices.Contains(slices.Collect(maps.Values(p)), id) }
-
-func (d *daemon) readPins(ctx context.Context) (pins, error) {
-	found := pins{}
-	if d.containerd == nil || !d.usesContainerdStore() {
-		return found, nil
+// syncRecords brings the records up to date for a lookup of name, or for a list if that is empty. They hold the
+// pins, which the Engine API does not show. They are nil with the classic store, and without Docker's containerd.
+func (d *daemon) syncRecords(ctx context.Context, name string) (_ *imageRecords, err error) {
+	if d.records == nil || !d.usesContainerdStore() {
+		return nil, nil
 	}
-	filter := fmt.Sprintf("labels.%q==%s", backend.LabelPinned, backend.Pinned)
-	listed, err := d.containerd.ImageService().List(ctx, filter)
-	if err != nil {
-		// Pods work with a containerd that we cannot reach. But an image that was pinned must not seem free to collect.
-		if d.hasPins.Load() {
-			return nil, errclass.Unavailable.Errorf("read which images are pinned in Docker's containerd: %w", err)
+	if name == "" {
+		err = d.records.watch.Relist(ctx)
+	} else {
+		err = d.records.watch.Sync(ctx, name)
+	}
+	if err == nil {
+		return d.records, nil
+	}
+	// Pods work with a containerd that we cannot reach. But an image that was pinned must not seem free to collect.
+	if d.records.hasPins() {
+		return nil, errclass.Unavailable.Errorf("read which images are pinned in Docker's containerd: %w", err)
+	}
+	return nil, ctx.Err()
+}
+
+func (r *imageRecords) hasPins() bool {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	for _, record := range r.byName {
+		if record.pinned {
+			return true
 		}
-		return found, ctx.Err()
 	}
-	for _, record := range listed {
-		found[record.Name] = record.Target.Digest.String()
+	return false
+}
+
+// pinsName reports whether the record of that name has the label. r may be nil.
+func (r *imageRecords) pinsName(name string) bool {
+	if r == nil {
+		return false
 	}
-	d.hasPins.Store(len(found) > 0)
-	return found, nil
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.byName[name].pinned
+}
+
+// pinsImage reports whether any of an image's records has the label. r may be nil.
+func (r *imageRecords) pinsImage(id string) bool {
+	if r == nil {
+		return false
+	}
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if image := r.byID[id]; image != nil {
+		for name := range image.names {
+			if r.byName[name].pinned {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // pinAgain restores the label, which Docker's pull drops (createNewImage in containerd's client/pull.go).

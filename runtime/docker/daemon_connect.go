@@ -26,7 +26,6 @@ const (
 	apiCurrentCapabilities = "1.42"
 	apiAnnotations         = "1.43"
 	apiRecursiveReadOnly   = "1.44"
-	apiCompleteImageEvents = "1.48"
 	apiImageMounts         = "1.48"
 	apiWritableCgroups     = "1.48"
 	// apiDocker29 is that of Docker 29.0 and 29.1.
@@ -44,19 +43,17 @@ type daemon struct {
 	// newestVersion is the newest that the daemon offers.
 	newestVersion string
 	facts         *backend.Facts
-	// containerd is nil unless Docker's containerd was found.
+	// containerd and records are nil unless Docker's containerd was found.
 	containerd *containerdapi.Client
+	records    *imageRecords
 
 	*daemonMemory
 }
 
-// daemonMemory passes from each connection to the next. A reload connects again while the subscription
-// to image events, and other calls, go on with the former one.
+// daemonMemory passes from each connection to the next. A reload connects again while calls
+// go on with the former one.
 type daemonMemory struct {
-	lookups  imageLookups
 	removals singleflight.Group
-	// hasPins reports whether any image was pinned at the last look.
-	hasPins atomic.Bool
 	// warned holds the daemon's warnings that are in our log: it repeats them for every container.
 	warned sync.Map
 	// shortSeccompFailed is set once a pause container has failed under the short profile.
@@ -73,7 +70,7 @@ func (b *Backend) Connect(ctx context.Context) (*backend.Facts, error) {
 		d.close()
 		return nil, err
 	}
-	d.containerd = b.connectContainerd(d)
+	d.containerd, d.records = b.connectContainerd(d)
 	d.facts = d.describe(d.imageDir(ctx), *b.handlers.Load())
 	d.facts.PluginOn = d.hasCRIPlugin(ctx)
 	b.current.Swap(d).close()

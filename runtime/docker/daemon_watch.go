@@ -31,7 +31,6 @@ func (b *Backend) Watch(ctx context.Context, changed func(id string)) (<-chan er
 	// The daemon answers before it subscribes (getEvents in moby's daemon/server/router/system/system_routes.go),
 	// so an event in between would be lost. Asking for a replay from now closes that gap.
 	messages, failed := d.api.Events(ctx, events.ListOptions{Since: eventTime(time.Now()), Filters: filter})
-	go d.watchImages(ctx)
 
 	ended := make(chan error, 1)
 	go func() {

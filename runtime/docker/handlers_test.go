@@ -2,7 +2,6 @@ package docker
 
 import (
 	"testing"
-	"time"
 
 	"github.com/docker/docker/api/types/system"
 	"github.com/stretchr/testify/assert"
@@ -41,18 +40,4 @@ func TestAWritableCgroupNeedsDocker28(t *testing.T) {
 	b, _ = connectFake(t, "1.47")
 	_, err = b.containerRequest(b.current.Load(), c)
 	assert.ErrorIs(t, err, errclass.Unsupported)
-}
-
-func TestConnectingAgainKeepsTheSubscribedImageLookups(t *testing.T) {
-	b, _ := connectFake(t, "1.48")
-	subscribed := &b.current.Load().lookups
-	subscribed.reset(map[string]imageLookup{})
-	_, err := b.Connect(t.Context())
-	require.NoError(t, err)
-
-	image := &backend.Image{ID: "sha256:1"}
-	b.current.Load().lookups.put("a", imageLookup{image, time.Now().Add(time.Second)})
-	assert.Same(t, image, b.current.Load().lookups.get("a").image)
-	subscribed.reset(map[string]imageLookup{}) // as at an image event
-	assert.Nil(t, b.current.Load().lookups.get("a").image)
 }

@@ -3,6 +3,7 @@ package docker
 import (
 	"maps"
 	"sync"
+	"time"
 
 	"github.com/moby/sys/user"
 
@@ -16,8 +17,9 @@ type imageCache struct {
 }
 
 type imageEntry struct {
-	// inspected is good for its size and configuration. Its names may be stale.
-	inspected *backend.Image
+	// inspected is good for its size and configuration. Its names are those of inspectedAt or later.
+	inspected   *backend.Image
+	inspectedAt time.Time
 	// tagDigests has what our pulls of tags led to. The classic store gives several manifests one ID,
 	// and does not keep which of them a tag stood for. The map is replaced, never changed.
 	tagDigests map[string]string

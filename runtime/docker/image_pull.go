@@ -39,10 +39,11 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	pull = pull.WithDefaults()
 	progress := pull.Progress
 	progress(false)
-	pinned, err := d.readPins(ctx)
+	records, err := d.syncRecords(ctx, named.String())
 	if err != nil {
 		return nil, err
 	}
+	pinned := records.pinsName(named.String())
 	progress(true)
 	digest, err := ask(d, "image_pull", func() (string, error) {
 		messages, err := d.api.ImagePull(ctx, named.String(), image.PullOptions{RegistryAuth: auth})
@@ -53,7 +54,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 		return followPull(messages, progress, pull.Meter)
 	})
 	progress(false)
-	if pinned[named.String()] != "" {
+	if pinned {
 		err = errors.Join(err, d.pinAgain(ctx, named.String()))
 	}
 	if err != nil {

@@ -21,7 +21,14 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 	if err != nil {
 		return nil, err
 	}
-	found := d.cachedImage(ctx, name)
+	records, err := d.syncRecords(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	found, absent := b.recall(d, records, name)
+	if absent {
+		return nil, errclass.NotFound.Errorf("image %s is not on this node", name)
+	}
 	if found == nil {
 		if found, err = b.inspectImage(ctx, d, name); err != nil {
 			return nil, err
@@ -30,12 +37,8 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 	if b.images.hides(found) {
 		return nil, errclass.NotFound.Errorf("image %s was removed", name)
 	}
-	pinned, err := d.readPins(ctx)
-	if err != nil {
-		return nil, err
-	}
 	current := *found
-	current.Pinned, current.TagDigests = pinned.holds(found.ID), b.images.get(found.ID).tagDigests
+	current.Pinned, current.TagDigests = records.pinsImage(found.ID), b.images.get(found.ID).tagDigests
 	return &current, nil
 }
 
@@ -49,21 +52,18 @@ func (b *Backend) inspectImage(ctx context.Context, d *daemon, name string) (*ba
 		inspected, err = ask(d, "image_inspect", inspect)
 	}
 	if err != nil {
-		d.lookups.drop(name)
 		return nil, err
 	}
 	if inspected.ID == "" {
 		return nil, fmt.Errorf("the daemon's description of image %s has no ID", name)
 	}
 	// kubelet takes a size of zero for an error, and an image without layers has one.
-	found := &backend.Image{ID: inspected.ID, Size: uint64(max(inspected.Size, 1))}
+	found := &backend.Image{ID: inspected.ID, Size: uint64(max(inspected.Size, 1)), Layers: backend.ChainIDs(inspected.RootFS.Layers)}
 	found.RepoTags, found.RepoDigests = qualifyNames(inspected.RepoTags, inspected.RepoDigests)
 	if inspected.Config != nil {
 		found.Config = inspected.Config.ImageConfig
 	}
-	b.images.edit(found.ID, func(entry *imageEntry) { entry.inspected = found })
-	d.lookups.put(name, imageLookup{found, asked})
-	d.lookups.put(found.ID, imageLookup{found, asked})
+	b.images.edit(found.ID, func(entry *imageEntry) { entry.inspected, entry.inspectedAt = found, asked })
 	return found, nil
 }
 
@@ -77,7 +77,7 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	pinned, err := d.readPins(ctx)
+	records, err := d.syncRecords(ctx, "")
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 			}
 		}
 		current := *inspected
-		current.Pinned = pinned.holds(summary.ID)
+		current.Pinned = records.pinsImage(summary.ID)
 		current.RepoTags, current.RepoDigests = qualifyNames(summary.RepoTags, summary.RepoDigests, d.impliedDigests(&summary))
 		if !b.images.hides(&current) {
 			images = append(images, &current)

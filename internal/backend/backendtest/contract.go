@@ -44,6 +44,7 @@ func Run(t *testing.T, subject Subject) {
 		{"a command can be ended by its ID", commandEnded},
 		{"attach gives the output from then on", attach},
 		{"an image is found by each of its names until it is removed", imageNames},
+		{"an image's layers have a size", imageLayers},
 		{"an image's files can be read", imageFiles},
 	} {
 		t.Run(clause.name, func(t *testing.T) { clause.test(t, newClient(t, subject)) })
@@ -313,6 +314,20 @@ func imageNames(t *testing.T, c *client) {
 		_, err = c.Image(c.ctx, c.subject.Image)
 		require.ErrorIs(t, err, errclass.NotFound)
 	}
+}
+
+func imageLayers(t *testing.T, c *client) {
+	pulled, err := c.Pull(c.ctx, backend.Pull{Reference: c.subject.Image})
+	require.NoError(t, err)
+	var bytes uint64
+	for _, layer := range pulled.Layers {
+		usage, err := c.LayerUsage(c.ctx, layer)
+		require.NoError(t, err)
+		bytes += usage.Bytes
+	}
+	assert.Positive(t, bytes)
+	_, err = c.LayerUsage(c.ctx, "sha256:"+strings.Repeat("0", 64))
+	require.ErrorIs(t, err, errclass.NotFound)
 }
 
 func imageFiles(t *testing.T, c *client) {

@@ -18,7 +18,7 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	return ask(ctx, b, "Pull", func(d *Daemon) (*backend.Image, error) {
 		id := digest.FromString(pull.Reference).String()
 		repository := pull.Reference[:strings.LastIndex(pull.Reference, ":")]
-		image := &backend.Image{ID: id, Size: 1, RepoTags: []string{pull.Reference}, RepoDigests: []string{repository + "@" + id}}
+		image := &backend.Image{ID: id, Size: 1, Layers: []string{id}, RepoTags: []string{pull.Reference}, RepoDigests: []string{repository + "@" + id}}
 		if strings.Contains(pull.Reference, "pause") {
 			image.Config.Entrypoint = []string{pauseProgram}
 		}
@@ -45,6 +45,16 @@ func (b *Backend) Image(ctx context.Context, name string) (*backend.Image, error
 // Images implements backend.ImageStore.
 func (b *Backend) Images(ctx context.Context) ([]*backend.Image, error) {
 	return ask(ctx, b, "Images", func(d *Daemon) ([]*backend.Image, error) { return slices.Collect(maps.Values(d.images)), nil })
+}
+
+// LayerUsage implements backend.ImageStore. Every image has one layer, which is named as the image is.
+func (b *Backend) LayerUsage(ctx context.Context, chainID string) (backend.LayerUsage, error) {
+	return ask(ctx, b, "LayerUsage", func(d *Daemon) (backend.LayerUsage, error) {
+		if d.images[chainID] == nil {
+			return backend.LayerUsage{}, errclass.NotFound.Errorf("layer %s is not unpacked", chainID)
+		}
+		return backend.LayerUsage{Bytes: 1, Inodes: 1}, nil
+	})
 }
 
 // RemoveImage implements backend.ImageStore.
