@@ -2,6 +2,8 @@ package bench
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"io"
 	"os"
 	"strings"
@@ -9,7 +11,6 @@ import (
 
 	dockerimage "github.com/docker/docker/api/types/image"
 	"github.com/docker/docker/client"
-	"github.com/docker/docker/pkg/jsonmessage"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criserver/criserver/test/testbed"
@@ -73,5 +74,16 @@ func (*driver) pullThroughDocker(ctx context.Context, ref string) (string, error
 		return "", err
 	}
 	defer progress.Close()
-	return ref, jsonmessage.DisplayJSONMessagesStream(progress, io.Discard, 0, false, nil)
+	// The pull is over when its stream of messages ends. A failure is one of them.
+	for messages := json.NewDecoder(progress); ; {
+		var message struct{ ErrorDetail struct{ Message string } }
+		switch err := messages.Decode(&message); {
+		case errors.Is(err, io.EOF):
+			return ref, nil
+		case err != nil:
+			return "", err
+		case message.ErrorDetail.Message != "":
+			return "", errors.New(message.ErrorDetail.Message)
+		}
+	}
 }
