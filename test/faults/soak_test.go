@@ -127,7 +127,8 @@ func (n node) fillConnectionPool() {
 	var calls errgroup.Group
 	enough := n.descriptors()["socket"] + soakBurst
 	for i := range 2 * soakBurst {
-		image := &runtimeapi.ImageSpec{Image: fmt.Sprint(testbed.RegistryHost, "/absent:", i)}
+		// Only dockerd completes the start of an ID.
+		image := &runtimeapi.ImageSpec{Image: fmt.Sprintf("sha256:%012d", i)}
 		calls.Go(func() error { return errorOf(n.Images.ImageStatus(ctx, &runtimeapi.ImageStatusRequest{Image: image})) })
 	}
 	n.waitUntil("the calls to connect", func() bool { return n.descriptors()["socket"] >= enough })
