@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,6 +46,8 @@ type containerModel struct {
 	code int32
 	// quick marks a container that exits by itself.
 	quick bool
+	// image replaces busybox. If the command precondition fails, the container exits with 101 at once.
+	image, precondition string
 }
 
 // livePod takes a pod through a random life.
@@ -123,7 +126,10 @@ func (m *podModel) create(c *containerModel) error {
 	if c.quick {
 		script = fmt.Sprintf("%slines 1 %d; exit %d", linesFunction, linesPerContainer, c.code)
 	}
-	config := m.pod.ContainerConfig(testbed.Shell(script))
+	if c.precondition != "" {
+		script = c.precondition + " || exit 101\n" + script
+	}
+	config := m.pod.ContainerConfig(testbed.Shell(script), testbed.Image(cmp.Or(c.image, testbed.BusyboxImage)))
 	m.mu.Lock()
 	m.containers = append(m.containers, c)
 	m.mu.Unlock()

@@ -48,7 +48,7 @@ func graphDriverDebris() []string {
 	return []string{"layer or spool: ", "mount: /var/lib/docker/overlay2/"}
 }
 
-// TestChaos churns pods, each checked against a model at every step, while the server and the daemon are
+// TestChaos churns pods and images, each checked against a model at every step, while the server and the daemon are
 // killed, and they, the shims and runc are frozen. The seed fixes what is done, though not how the steps interleave.
 func TestChaos(t *testing.T) {
 	seed, kills, freezes := uint64(setting(t, "FAULTS_SEED", 1)), setting(t, "FAULTS_KILLS", 16), setting(t, "FAULTS_FREEZES", 8)
@@ -66,6 +66,7 @@ func TestChaos(t *testing.T) {
 
 func (c *chaos) run(seed uint64, kills, freezes int) {
 	n, t := c.node, c.t
+	images := c.newImageModel()
 	cues := n.newCues()
 	witness := n.RunPod(sharedPID).Start(cues.script(`i=0; until [ -e /cues/end ]; do i=$((i+1)); lines $i $i; sleep 0.2; done; echo $i >&2`))
 	pid := n.pidOf(witness)
@@ -93,6 +94,14 @@ func (c *chaos) run(seed uint64, kills, freezes int) {
 			return nil
 		})
 	}
+	workers.Go(func() error {
+		for random := rand.New(rand.NewPCG(seed, chaosWorkers+1)); !calm.Load(); {
+			if err := images.live(random); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 	random := rand.New(rand.NewPCG(seed, 0))
 	for kills+freezes > 0 && failed.Err() == nil {
 		for goal := c.steps.Load() + 1 + random.Int64N(mostSteps); c.steps.Load() < goal && failed.Err() == nil; {
@@ -119,7 +128,7 @@ func (c *chaos) run(seed uint64, kills, freezes int) {
 	assert.LessOrEqual(t, c.cutLogs.count(), 2+c.daemonKills.Load()/5, "kills that cut a log")
 
 	if c.daemonKills.Load() > 0 {
-		n.excuseForgottenCreates(chaosWorkers*int(c.daemonKills.Load()), func(id string) bool {
+		n.excuseForgottenCreates((chaosWorkers+1)*int(c.daemonKills.Load()), func(id string) bool {
 			_, told := c.ids.Load(id)
 			return !told
 		})
@@ -132,6 +141,8 @@ func (c *chaos) run(seed uint64, kills, freezes int) {
 	last, err := strconv.Atoi(strings.TrimSpace(stderr))
 	require.NoError(t, err)
 	assert.NoError(t, logHolds(stdout, last, onBackend(linesLostPerKill, 0)*int(c.daemonKills.Load())))
+	witness.Pod.Remove()
+	images.requireNothingLeft()
 }
 
 type chaos struct {
