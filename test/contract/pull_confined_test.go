@@ -55,9 +55,9 @@ func pullEscapes(outside string) map[string][][]testbed.Entry {
 			{file("base")}, append([]testbed.Entry{dir("link"), file("link/file"), dir("link/dir"), linkTo(outside)}, entries("link")...),
 		}
 	}
-	images["a file over a link"] = [][]testbed.Entry{{linkTo(outside+"/file"), file("link")}}
-	images["a directory over a link"] = [][]testbed.Entry{{linkTo(outside+"/dir"), dir("link"), file("link/file")}}
-	images["a hard link to a link"] = [][]testbed.Entry{{linkTo(outside+"/file"), hardLink("second", "link")}}
+	images["a file over a link"] = [][]testbed.Entry{{linkTo(outside + "/file"), file("link")}}
+	images["a directory over a link"] = [][]testbed.Entry{{linkTo(outside + "/dir"), dir("link"), file("link/file")}}
+	images["a hard link to a link"] = [][]testbed.Entry{{linkTo(outside + "/file"), hardLink("second", "link")}}
 	images["an implicit directory that became a link"] = [][]testbed.Entry{
 		{dir("link"), dir("link/dir")}, {file("link/dir/file"), linkTo(outside)},
 	}

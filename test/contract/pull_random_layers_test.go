@@ -160,8 +160,9 @@ func (g *pullGenerator) add(name string, kind byte) {
 		ok = ok && !twice
 	}
 	// The times of directories are set last, which fails for one that has gone.
-	ok = ok && (kind == tar.TypeDir || earlier.Typeflag != tar.TypeSymlink && !g.hasDirectoryBelow(landing))
-	if g.tidy && (twice || landing != name) || !ok && g.IntN(80) > 0 {
+	unsettles := earlier.Typeflag == tar.TypeSymlink && g.chance(80) || earlier.Typeflag == tar.TypeDir && kind == tar.TypeSymlink
+	ok = ok && !unsettles && (kind == tar.TypeDir || !g.hasDirectoryBelow(landing))
+	if g.tidy && (twice || landing != name) || !ok && g.IntN(150) > 0 {
 		return
 	}
 	if kind == tar.TypeLink && entry.Linkname == "" {
@@ -183,7 +184,7 @@ func (g *pullGenerator) add(name string, kind byte) {
 	}
 	g.write(name, entry)
 	// The marker need not be the first entry of its directory.
-	if dir != "." && g.chance(6) {
+	if g.chance(5) {
 		g.note("opaque directory", g.lower[dir].Typeflag == tar.TypeDir)
 		g.write(path.Join(path.Dir(name), ".wh..wh..opq"), testbed.File{}.At(""))
 	}
@@ -217,7 +218,7 @@ func (g *pullGenerator) addParents(dir string) {
 	g.addParents(path.Dir(dir))
 	g.upper[dir] = tar.Header{Typeflag: tar.TypeDir}
 	// containerd looks for an implicit directory in each lower layer, and gives up where the path has a file in it.
-	if g.tidy || g.chance(30) || g.wasFile(path.Dir(dir)) && g.chance(97) {
+	if g.tidy || g.chance(30) || g.wasFile(path.Dir(dir)) && g.chance(99) {
 		entry := g.entry(tar.TypeDir)
 		g.upper[dir] = entry.Header
 		g.write(dir, entry)
@@ -239,7 +240,7 @@ func (g *pullGenerator) entry(kind byte) testbed.Entry {
 		Mode:     pullOneOf[int64](g, 0o644, 0o755, 0o755, 0o700, 0, 0o444, 0o777, 0o4755, 0o2775, 0o6711, 0o1777),
 		Uid:      pullOneOf(g, 0, 0, 33, 1000, 3000000),
 		Gid:      pullOneOf(g, 0, 0, 33, 1001, 3000001),
-		ModTime:  time.Unix(pullOneOf(g, 0, g.Int64N(pullNewestTime.Unix()), g.Int64N(pullNewestTime.Unix())), pullOneOf(g, 0, g.Int64N(1e9))),
+		ModTime:  time.Unix(pullOneOf(g, 0, -1, g.Int64N(pullNewestTime.Unix()), g.Int64N(pullNewestTime.Unix())), pullOneOf(g, 0, g.Int64N(1e9))),
 		Format:   pullOneOf(g, tar.FormatPAX, tar.FormatGNU, tar.FormatUnknown),
 	}}
 	switch kind {

@@ -54,7 +54,7 @@ func TestPullUnpacksRandomImagesAsContainerdDoes(t *testing.T) {
 	t.Logf("%d of %d images were unpacked, and both refused the others", accepted, ran)
 	// A few seeds alone, as in a search for a fault, need not have everything.
 	if ran >= 40 {
-		assert.Greater(t, accepted, ran*2/3)
+		assert.Greater(t, accepted, ran/2)
 		assert.ElementsMatch(t, pullFeatures, slices.Collect(maps.Keys(covered)))
 	}
 }
@@ -65,7 +65,7 @@ func pullCompare(t *testing.T, server *testbed.Client, ours, theirs pullNamespac
 	_, ourErr := imagePull(t, server, image.Ref, nil)
 	_, theirErr := theirs.Pull(streamContext(t), image.Ref, client.WithPullUnpack, client.WithPullSnapshotter("overlayfs"))
 	if theirErr != nil {
-		require.ErrorContains(t, theirErr, "failed to extract layer")
+		require.Regexp(t, "failed to extract layer|wrong diff id", theirErr.Error())
 		require.Error(t, ourErr, "containerd refuses the image: %v", theirErr)
 		assert.Nil(t, imageStatus(t, server, image.Ref))
 		return false

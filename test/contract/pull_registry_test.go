@@ -101,6 +101,26 @@ func (f *pullFaults) admitSigned(w http.ResponseWriter, request *http.Request, r
 	return false
 }
 
+// expiresTokens wants a token for the layer, and a new one after the first two downloads.
+func (f *pullFaults) expiresTokens(w http.ResponseWriter, request *http.Request, download http.Handler) {
+	token := fmt.Sprint("token-", f.requests.Load() >= 2)
+	challenge := fmt.Sprintf(`Bearer realm="https://%s%s",service="testbed"`, testbed.StorageHost, request.URL.Path)
+	switch given := request.Header.Get("Authorization"); {
+	case request.Host == testbed.StorageHost:
+		_, _ = fmt.Fprintf(w, `{"token": %q, "expires_in": 300}`, token)
+		return
+	case given == "Bearer "+token:
+		f.requests.Add(1)
+		download.ServeHTTP(w, request)
+		return
+	case given != "":
+		challenge += `,error="invalid_token"`
+	}
+	f.harms.Add(1)
+	w.Header().Set("WWW-Authenticate", challenge)
+	w.WriteHeader(http.StatusUnauthorized)
+}
+
 // pullBusySpell is how long a busy registry refuses, from the first request on.
 const pullBusySpell = 1500 * time.Millisecond
 
@@ -179,6 +199,7 @@ func TestPullFromARegistryThat(t *testing.T) {
 		"resets connections":                  {fault: (*pullFaults).resets, beatsDocker: testbed.IsLatest()},
 		"redirects to URLs that expire":       {fault: (*pullFaults).signsBriefly},
 		"redirects to URLs that work once":    {fault: (*pullFaults).signsForOneUse},
+		"lets a token expire":                 {fault: (*pullFaults).expiresTokens, beatsDocker: !testbed.IsLatest()},
 		"answers 429 for a while":             {fault: (*pullFaults).isBusy, beatsDocker: true},
 		"answers 429 with Retry-After":        {fault: (*pullFaults).isBusyAndSaysHowLong, beatsDocker: true},
 		"answers 429 to a third connection":   {fault: (*pullFaults).takesTwoAtOnce, harmless: true},

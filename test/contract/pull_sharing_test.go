@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"errors"
 	"slices"
 	"testing"
 	"time"
@@ -50,6 +51,21 @@ func TestPullsThatShareALayer(t *testing.T) {
 		require.NoError(t, <-second)
 		staying.assertWhole(t, n.Client)
 	})
+	t.Run("go on when the first image is removed", func(t *testing.T) {
+		testbed.OnlyOn(t, testbed.Containerd, "Docker holds the layers of its pulls itself")
+		n := useInParallel(t)
+		shared, late := pullSmallLayer(n), pullSmallLayer(n)
+		leaving, staying := pullPush(n, shared), pullPush(n, shared, late)
+		release := n.Registry.Stall(late.Digest)
+		first, second, _ := pullTogether(t, n, shared, leaving, staying)
+		require.NoError(t, <-first)
+		pullWaitSent(t, n, late.Digest, 1)
+		imageRemove(t, n.Client, leaving.Ref)
+		n.Collect()
+		release()
+		require.NoError(t, <-second)
+		staying.assertWhole(t, n.Client)
+	})
 	for name, liar := range map[string]int{"first": 0, "second": 1} {
 		t.Run("fail alone when the "+name+" has a wrong diff ID", func(t *testing.T) {
 			testbed.OnlyOn(t, testbed.Containerd, "Docker verifies its images itself")
@@ -80,39 +96,55 @@ func pullAssertFetchedOnce(t *testing.T, n *testbed.Node, shared pullData, one, 
 	other.assertWhole(t, n.Client)
 }
 
-func TestPullOfASmallImageOvertakesALargeOne(t *testing.T) {
+func TestPullOfASmallImageOvertakes(t *testing.T) {
 	testbed.OnlyOn(t, testbed.Containerd, "the queue of downloads is Docker's")
 	testbed.SameOnEveryStack(t)
-	for name, hinder := range map[string]func(*testbed.Registry, string){
-		"that is stalled":   func(registry *testbed.Registry, layer string) { registry.Stall(layer) },
-		"that is trickling": func(registry *testbed.Registry, layer string) { registry.Slow(layer, 2<<10) },
+	stall := func(registry *testbed.Registry, layer string) { registry.Stall(layer) }
+	trickle := func(registry *testbed.Registry, layer string) { registry.Slow(layer, 2<<10) }
+	for name, c := range map[string]struct {
+		images int
+		hinder func(*testbed.Registry, string)
+	}{
+		"a large one that is stalled":   {1, stall},
+		"a large one that trickles":     {1, trickle},
+		"three large ones that trickle": {3, trickle},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := testbed.Use(t)
-			// These have more ranges than a node has connections. None arrives, so their digests need not be true.
-			layers := slices.Repeat([]pullData{pullLargeLayer(n)}, 24)
+			// Each has more ranges than a node has connections. None arrives, so their digests need not be true.
+			const layersEach = 12
+			layers := slices.Repeat([]pullData{pullLargeLayer(n)}, c.images*layersEach)
 			for i := range layers {
 				layers[i].Digest, layers[i].DiffID = digest.FromString(pullName()).String(), digest.FromString(pullName()).String()
-				hinder(n.Registry, layers[i].Digest)
+				c.hinder(n.Registry, layers[i].Digest)
 			}
-			large, cancel := pullStart(t, n.Client, pullPush(n, layers...).Ref)
-			pullWaitSent(t, n, layers[0].Digest, 1)
-			// Let it take all the connections that it will.
-			time.Sleep(500 * time.Millisecond)
+			large := map[<-chan error]func(){}
+			for own := range slices.Chunk(layers, layersEach) {
+				result, cancel := pullStart(t, n.Client, pullPush(n, own...).Ref)
+				large[result] = cancel
+			}
+			testbed.Eventually(t, "a download", func() error {
+				if !slices.ContainsFunc(layers, func(layer pullData) bool { return n.Registry.BytesSent(layer.Digest) > 0 }) {
+					return errors.New("none has begun")
+				}
+				return nil
+			})
+			// Let them take all the connections that they will.
+			time.Sleep(time.Second)
 
 			small := pullPush(n, pullSmallLayer(n), pullDataLayer(n, testbed.StoredGzip, 5<<20))
 			result, _ := pullStart(t, n.Client, small.Ref)
 			select {
 			case err := <-result:
 				require.NoError(t, err)
-			case err := <-large:
-				t.Fatalf("the large pull ended first: %v", err)
 			case <-time.After(testbed.Patience):
 				t.Fatal("the small pull is held up")
 			}
 			small.assertWhole(t, n.Client)
-			cancel()
-			assert.Equal(t, codes.Canceled, status.Code(<-large))
+			for result, cancel := range large {
+				cancel()
+				assert.Equal(t, codes.Canceled, status.Code(<-result), "a large pull should still have been under way")
+			}
 			for _, layer := range layers {
 				imageWaitDownloads(t, n, layer.Digest, 0)
 			}

@@ -11,6 +11,7 @@ import (
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	"github.com/containerd/containerd/v2/core/events"
+	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/containerd/typeurl/v2"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -110,6 +111,8 @@ func TestPullRefuses(t *testing.T) {
 			}
 			if testbed.IsDocker() {
 				pullAssertRefused(t, n.Client, bad)
+				// Docker's containerd store would go on from the bad bytes until they are collected.
+				n.Collect()
 				mend()
 				imageMustPull(t, n.Client, good.Ref)
 				good.assertWhole(t, n.Client)
@@ -129,11 +132,33 @@ func TestPullRefuses(t *testing.T) {
 	}
 }
 
+// containerd keeps the bytes of a failed download until its next collection, for a later one to go on from.
+func TestPullSucceedsRightAfterWrongBytes(t *testing.T) {
+	testbed.OnlyOn(t, testbed.Containerd, "Docker's own pull goes on from the bad bytes")
+	for name, flags := range map[string][]string{"unpacked by the server": nil, "unpacked by the daemon": {"--max-concurrent-unpacks=0"}} {
+		t.Run(name, func(t *testing.T) {
+			n := testbed.Use(t)
+			server, namespace := pullOwnServer(t, n, flags...)
+			layer := pullDataLayer(n, testbed.PlainTar, 5<<20)
+			image := pullPush(n, layer)
+			// This lease stands for a collector that has not run yet.
+			lease, err := namespace.LeasesService().Create(t.Context(), leases.WithRandomID())
+			require.NoError(t, err)
+			require.NoError(t, namespace.LeasesService().AddResource(t.Context(), lease, leases.Resource{Type: "ingests", ID: "layer-" + layer.Digest}))
+			mend := n.Registry.Misbehave(layer.Digest, pullFlipped(layer, 1<<20))
+			pullAssertRefused(t, server.Client, image)
+			mend()
+			imageMustPull(t, server.Client, image.Ref)
+			require.NoError(t, namespace.LeasesService().Delete(t.Context(), lease))
+			image.assertWhole(t, server.Client)
+		})
+	}
+}
+
 func pullAssertRefused(t *testing.T, server *testbed.Client, image pullImage) {
 	t.Helper()
 	_, err := imagePull(t, server, image.Ref, nil)
 	require.ErrorContains(t, err, image.Ref)
-	t.Log(err)
 	assert.Regexp(t, pullMismatch, err.Error())
 	for _, name := range []string{image.Ref, image.Config, image.Digest} {
 		assert.Nil(t, imageStatus(t, server, name), name)
