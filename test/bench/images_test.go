@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criserver/criserver/test/dockershim"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -16,7 +18,7 @@ const (
 	fewImages, manyImages = 30, 300
 	imageRounds           = 3
 	// statusCalls is how many calls of each kind a server gets in one turn.
-	statusCalls = 150
+	statusCalls = 60
 )
 
 // A benchImage is one that the node has.
@@ -49,7 +51,8 @@ func BenchmarkImageStatus(b *testing.B) {
 		// Later benchmarks must find the node as it was.
 		n.WaitReady()
 		for _, image := range images {
-			n.Crictl("rmi", image.tag)
+			_, err := n.Images.RemoveImage(context.Background(), &runtimeapi.RemoveImageRequest{Image: &runtimeapi.ImageSpec{Image: image.tag}})
+			require.NoError(b, err)
 		}
 	})
 	for _, count := range []int{fewImages, manyImages} {
@@ -62,8 +65,8 @@ func BenchmarkImageStatus(b *testing.B) {
 		}
 		ourTimes, peerTimes := map[string][]float64{}, map[string][]float64{}
 		for range imageRounds {
-			require.True(b, b.Run("criserver", func(b *testing.B) { ours(b).imageStatuses(images, ourTimes) }))
-			require.True(b, b.Run("peer", func(b *testing.B) { peer(b).imageStatuses(images, peerTimes) }))
+			require.True(b, b.Run("criserver", func(b *testing.B) { ourImages(b).imageStatuses(images, ourTimes) }))
+			require.True(b, b.Run("peer", func(b *testing.B) { peerImages(b).imageStatuses(images, peerTimes) }))
 		}
 		for _, query := range imageQueries {
 			our, their := ourTimes[query.name], peerTimes[query.name]
@@ -72,6 +75,28 @@ func BenchmarkImageStatus(b *testing.B) {
 		}
 	}
 	printTable(rows)
+}
+
+// ourImages and peerImages are contenders that run no pods. Each server is freshly started.
+func ourImages(b *testing.B) *driver {
+	n := testbed.Use(b)
+	n.Server.Restart()
+	return &driver{b: b, node: n, client: n.Client}
+}
+
+func peerImages(b *testing.B) *driver {
+	n := testbed.Use(b)
+	n.Server.Stop()
+	socket := testbed.ContainerdSocket
+	if testbed.IsDocker() {
+		socket = dockershim.Socket
+		dockershim.StartPeer(n, os.Getenv("PEER"))
+	} else {
+		n.Containerd.Reconfigure(testbed.DaemonConfig{CRIPlugin: true})
+	}
+	client := n.Connect(socket)
+	client.WaitReady()
+	return &driver{b: b, node: n, client: client}
 }
 
 // imageStatuses lists first, as kubelet does when it starts, and checks every answer.
