@@ -17,7 +17,7 @@ type measure struct {
 }
 
 var (
-	podStart       = measure{"pod start, ms", 0.60, 0.85}
+	podStart       = measure{"pod start, ms", 0.55, 0.85}
 	podTeardown    = measure{"pod teardown, ms", 0.60, 0.85}
 	sharedStart    = measure{name: "pod start, shared PID, ms"}
 	sharedTeardown = measure{name: "pod teardown, shared PID, ms"}
