@@ -24,7 +24,7 @@ require (
 	github.com/go-logr/logr v1.4.4
 	github.com/google/go-containerregistry v0.22.1
 	github.com/gorilla/websocket v1.5.4-0.20250319132907-e064f32e3674
-	github.com/klauspost/compress v1.20.0
+	github.com/klauspost/compress v1.21.0
 	github.com/klauspost/readahead v1.4.0
 	github.com/moby/locker v1.0.1
 	github.com/moby/sys/atomicwriter v0.1.0
