@@ -17,7 +17,10 @@ import (
 // layer after another. The second attempt is made in the layer's turn.
 var errAgain = errors.New("the layer must be unpacked again")
 
-const opaqueMarker = ".wh..wh..opq"
+const (
+	whiteoutPrefix = ".wh."
+	opaqueMarker   = ".wh..wh..opq"
+)
 
 // A target is the directory of a snapshot.
 type target struct {
@@ -34,24 +37,28 @@ func (t target) lacksLowers() bool { return !t.lowest && t.lowers == nil }
 // An extraction is containerd's archive.Apply, with a filter that sees each entry first.
 type extraction struct {
 	target
-	files   *fileWriter
+	writer  *entryWriter
+	dirs    dirTimes
 	entries int
 }
 
 // extract returns the number of entries in the archive.
 func extract(ctx context.Context, to target, stream io.Reader) (int, error) {
-	files, err := newFileWriter(to.dir, stream)
+	writer, err := newEntryWriter(to.dir, stream)
 	if err != nil {
 		return 0, err
 	}
-	defer files.close()
-	e := &extraction{target: to, files: files}
+	defer writer.close()
+	e := &extraction{target: to, writer: writer}
 	options := []archive.ApplyOpt{archive.WithFilter(e.filter)}
 	// These are the daemon's options (apply in core/diff/apply/apply_linux.go).
 	if !to.lowest {
 		options = append(options, archive.WithConvertWhiteout(archive.OverlayConvertWhiteout), archive.WithParents(to.lowers))
 	}
-	if _, err := archive.Apply(ctx, to.dir, files, options...); err != nil {
+	if _, err = archive.Apply(ctx, to.dir, writer, options...); err == nil {
+		err = e.dirs.apply(to.dir, writer)
+	}
+	if err != nil {
 		return 0, fmt.Errorf("extract it: %w", err)
 	}
 	return e.entries, nil
@@ -60,16 +67,17 @@ func extract(ctx context.Context, to target, stream io.Reader) (int, error) {
 // filter returns false for an entry that it has written itself.
 func (e *extraction) filter(header *tar.Header) (bool, error) {
 	e.entries++
+	e.dirs.add(header)
 	if !e.lowest || !e.again {
-		if written, err := e.files.write(header); written || err != nil {
+		if written, err := e.writer.write(header); written || err != nil {
 			return false, err
 		}
 	}
 	// Apply may now replace any directory.
-	defer e.files.leaveDir()
+	defer e.writer.leaveDir()
 	parent, name := filepath.Split(header.Name)
 	switch {
-	case e.lacksLowers() && !e.files.enterDir(parent):
+	case e.lacksLowers() && !e.writer.enterDir(parent):
 		// A directory that the layer does not list takes its owner and mode from the layers below. containerd's
 		// parallel unpack makes it root's with mode 0755, which breaks /tmp, say.
 		if _, err := e.readDir(parent, 0); err != nil {

@@ -85,7 +85,7 @@ func randomHeader(random *rand.Rand, outside string) tar.Header {
 	return header
 }
 
-// The contract suite does this on the daemon, as root, with more kinds of entry and with layers on top of each other.
+// test/contract/pull_random_test.go does this on the daemon, as root, with more kinds of entry and with layers on top of each other.
 func TestExtractionEqualsContainerds(t *testing.T) {
 	const cases = 300
 	outside := t.TempDir()
@@ -130,6 +130,13 @@ func TestUnlistedDirectoryNeedsTheLayersBelow(t *testing.T) {
 	info, err := os.Stat(upper + "/tmp")
 	require.NoError(t, err)
 	assert.Equal(t, fs.ModeDir|fs.ModeSticky|0o777, info.Mode())
+}
+
+func TestTimesOutOfRangeAreTheEpoch(t *testing.T) {
+	assert.EqualValues(t, 1_600_000_000e9, nanoseconds(layerTime))
+	for _, odd := range []time.Time{{}, time.Unix(-1, 0), time.Unix(1<<34, 0), time.Unix(1<<40, 0)} {
+		assert.Zero(t, nanoseconds(odd), odd)
+	}
 }
 
 func TestArchiveThatEndsInsideAFileFails(t *testing.T) {

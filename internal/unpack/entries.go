@@ -6,22 +6,20 @@ import (
 	"errors"
 	"io"
 	"io/fs"
-	"math"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 const dirFlags = unix.O_RDONLY | unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_NOATIME | unix.O_CLOEXEC
 
-// A fileWriter writes the entries that make up most of a layer: new regular files in directories that exist. For
-// each, archive.Apply would look up every parent twice, and keep the name in memory. Any other entry is left to Apply.
+// An entryWriter writes the entries that make up most of a layer: new files and directories, in directories that exist.
+// For each, archive.Apply would look up every parent twice, and keep its path in memory. Any other entry is left to Apply.
 //
-// Nothing here can leave the root. The kernel opens the directory beneath it and through no link. The file's name is
-// one component, O_EXCL makes a new file and follows no link, and the later steps act on that file.
-type fileWriter struct {
+// Nothing here can leave the root. The kernel opens the parent beneath it and through no link. The entry's name is one
+// component, it is created only if nothing has that name, and no later step follows a link.
+type entryWriter struct {
 	root int
 	// dir is the open directory called dirName, or -1.
 	dir     int
@@ -33,22 +31,22 @@ type fileWriter struct {
 	buffer []byte
 }
 
-func newFileWriter(root string, stream io.Reader) (*fileWriter, error) {
+func newEntryWriter(root string, stream io.Reader) (*entryWriter, error) {
 	fd, err := unix.Open(root, dirFlags, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: root, Err: err}
 	}
-	return &fileWriter{root: fd, dir: -1, stream: stream, buffer: make([]byte, bufferSize)}, nil
+	return &entryWriter{root: fd, dir: -1, stream: stream, buffer: make([]byte, bufferSize)}, nil
 }
 
-func (w *fileWriter) close() {
+func (w *entryWriter) close() {
 	w.leaveDir()
 	_ = unix.Close(w.root)
 }
 
 // Read is for Apply's tar reader. That does not buffer, so its filter finds the stream at the entry's content. If the
 // filter takes the content, the reader still means to skip it, and gets as many bytes of no meaning.
-func (w *fileWriter) Read(p []byte) (int, error) {
+func (w *entryWriter) Read(p []byte) (int, error) {
 	if w.taken == 0 {
 		return w.stream.Read(p)
 	}
@@ -58,7 +56,7 @@ func (w *fileWriter) Read(p []byte) (int, error) {
 }
 
 // enterDir reports false if the directory is missing or lies behind a link, and on Linux before 5.6.
-func (w *fileWriter) enterDir(name string) bool {
+func (w *entryWriter) enterDir(name string) bool {
 	if w.dir >= 0 && name == w.dirName {
 		return true
 	}
@@ -73,7 +71,7 @@ func (w *fileWriter) enterDir(name string) bool {
 	return err == nil
 }
 
-func (w *fileWriter) leaveDir() {
+func (w *entryWriter) leaveDir() {
 	if w.dir >= 0 {
 		_ = unix.Close(w.dir)
 		w.dir = -1
@@ -81,45 +79,47 @@ func (w *fileWriter) leaveDir() {
 }
 
 // write reports false, and has changed nothing, if the entry is left to Apply. Apply has cleaned its name.
-func (w *fileWriter) write(header *tar.Header) (bool, error) {
+func (w *entryWriter) write(header *tar.Header) (bool, error) {
 	parent, name := filepath.Split(header.Name)
-	if !isPlainFile(header) || strings.HasPrefix(name, ".wh.") || !w.enterDir(parent) {
+	if !isPlain(header) || !isPlainName(name) || !w.enterDir(parent) {
 		return false, nil
 	}
-	fd, err := unix.Openat(w.dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-	if err != nil {
-		// The name is taken, or Apply meets the same error.
-		return false, nil //nolint:nilerr // See above.
+	fd, created := w.create(name, header.Typeflag)
+	if !created {
+		return false, nil
 	}
-	if err = errors.Join(w.fill(fd, name, header), unix.Close(fd)); err != nil {
+	if err := errors.Join(w.fill(fd, name, header), unix.Close(fd)); err != nil {
 		return true, &fs.PathError{Op: "write", Path: header.Name, Err: err}
 	}
 	return true, nil
 }
 
-// maxName keeps a file's whole path within what Apply and the daemon can name.
+// create reports false if the name is taken, or for an error that Apply will meet too.
+func (w *entryWriter) create(name string, kind byte) (fd int, created bool) {
+	flags := unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
+	if kind == tar.TypeDir {
+		if flags = dirFlags; unix.Mkdirat(w.dir, name, 0o700) != nil {
+			return -1, false
+		}
+	}
+	fd, err := unix.Openat(w.dir, name, flags, 0o600)
+	return fd, err == nil
+}
+
+// maxName keeps an entry's whole path within what Apply and the daemon can name.
 const maxName = unix.PathMax / 2
 
-// isPlainFile is false for a file with extended attributes or holes, and for times that Apply would replace.
-func isPlainFile(header *tar.Header) bool {
+// isPlain is true for a regular file or a directory, unless it has extended attributes or holes.
+func isPlain(header *tar.Header) bool {
 	for key := range header.PAXRecords {
 		if strings.HasPrefix(key, "SCHILY.xattr.") || strings.HasPrefix(key, "GNU.sparse.") {
 			return false
 		}
 	}
-	return header.Typeflag == tar.TypeReg && len(header.Name) < maxName && isPlainTime(header.ModTime) && isPlainTime(accessTime(header))
+	return len(header.Name) < maxName && (header.Typeflag == tar.TypeReg || header.Typeflag == tar.TypeDir && header.Size == 0)
 }
 
-func isPlainTime(t time.Time) bool { return t.Unix() >= 0 && t.Unix() < math.MaxInt32 }
-
-func accessTime(header *tar.Header) time.Time {
-	if header.AccessTime.Before(header.ModTime) {
-		return header.ModTime
-	}
-	return header.AccessTime
-}
-
-func (w *fileWriter) fill(fd int, name string, header *tar.Header) error {
+func (w *entryWriter) fill(fd int, name string, header *tar.Header) error {
 	for w.taken < header.Size {
 		n, err := io.ReadFull(w.stream, w.buffer[:min(header.Size-w.taken, bufferSize)])
 		if errors.Is(err, io.EOF) {
@@ -140,8 +140,7 @@ func (w *fileWriter) fill(fd int, name string, header *tar.Header) error {
 	if err := unix.Fchmod(fd, uint32(header.Mode&0o7777)); err != nil {
 		return err
 	}
-	times := []unix.Timespec{unix.NsecToTimespec(accessTime(header).UnixNano()), unix.NsecToTimespec(header.ModTime.UnixNano())}
-	return unix.UtimesNanoAt(w.dir, name, times, unix.AT_SYMLINK_NOFOLLOW)
+	return setTimes(w.dir, name, nanoseconds(accessTime(header)), nanoseconds(header.ModTime))
 }
 
 func writeAll(fd int, data []byte) error {
