@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/errdefs"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -21,10 +22,8 @@ func (p *pull) download(ctx context.Context, blob imagespec.Descriptor, copyTo i
 	err := remotes.Fetch(ctx, p.Content, fetcher, blob)
 	if errdefs.IsAlreadyExists(err) {
 		err = nil
-	} else if err != nil && !errdefs.IsUnavailable(err) {
-		// Unavailable would mean that another client is writing the blob.
-		p.abort(ctx, blob)
 	}
+	DropIfFailed(ctx, p.Content, blob, err)
 	p.locks.Unlock(key)
 	if err != nil {
 		return err
@@ -46,11 +45,16 @@ func (p *pull) download(ctx context.Context, blob imagespec.Descriptor, copyTo i
 	return err
 }
 
-// abort drops a partial blob. The next pull would otherwise build on its bytes, which may be what was wrong.
-func (p *pull) abort(ctx context.Context, blob imagespec.Descriptor) {
+// DropIfFailed drops what a download that ended with err has stored. The next pull would otherwise build on those
+// bytes, which may be what was wrong.
+func DropIfFailed(ctx context.Context, store content.IngestManager, blob imagespec.Descriptor, err error) {
+	// Unavailable means that the bytes are another client's.
+	if err == nil || errdefs.IsUnavailable(err) {
+		return
+	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 	defer cancel()
-	_ = p.Content.Abort(ctx, remotes.MakeRefKey(ctx, blob))
+	_ = store.Abort(ctx, remotes.MakeRefKey(ctx, blob))
 }
 
 // A copyingFetcher copies what it fetches. Its body cannot seek, so where the daemon has a part of the blob from an

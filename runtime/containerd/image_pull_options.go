@@ -4,12 +4,14 @@ import (
 	"context"
 
 	"github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/pkg/snapshotters"
 	imagespec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/criserver/criserver/internal/backend"
+	"github.com/criserver/criserver/internal/unpack"
 )
 
 // pullOptions say how containerd's client is to fetch and unpack an image.
@@ -25,7 +27,7 @@ func (b *Backend) pullOptions(reference string, pull backend.Pull, resolver *wat
 		unpacking = append(unpacking, client.WithUnpackLimiter(semaphore.NewWeighted(int64(parallel))))
 	}
 	wrap := func(handler images.Handler) images.Handler {
-		handler = sizeHandler{handler, resolver.meter}
+		handler = fetchHandler{handler, b.api.ContentStore(), resolver.meter}
 		switch {
 		case mode != backend.UnpackByDaemon:
 			return streamingHandler{handler, b, reference, resolver, mode == backend.UnpackSideBySide}
@@ -40,14 +42,16 @@ func (b *Backend) pullOptions(reference string, pull backend.Pull, resolver *wat
 		client.WithPullUnpack, client.WithPullSnapshotter(snapshotter), client.WithUnpackOpts(unpacking)), nil
 }
 
-// A sizeHandler tells the meter how large a manifest's layers are.
-type sizeHandler struct {
+// A fetchHandler tells the meter how large a manifest's layers are, and drops a blob whose download has failed.
+type fetchHandler struct {
 	images.Handler
+	store content.Store
 	meter backend.PullMeter
 }
 
-func (h sizeHandler) Handle(ctx context.Context, parent imagespec.Descriptor) ([]imagespec.Descriptor, error) {
+func (h fetchHandler) Handle(ctx context.Context, parent imagespec.Descriptor) ([]imagespec.Descriptor, error) {
 	children, err := h.Handler.Handle(ctx, parent)
+	unpack.DropIfFailed(ctx, h.store, parent, err)
 	for _, child := range children {
 		if images.IsLayerType(child.MediaType) {
 			h.meter.Expect(child.Size)

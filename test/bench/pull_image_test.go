@@ -38,8 +38,7 @@ var (
 	sixLayers = imageSet{"six-layers", func() [][]*layer { return [][]*layer{sixTrees(25_000, 500*megabyte)} }}
 	oneLayer  = imageSet{"one-layer", func() [][]*layer { return [][]*layer{{{files: filesOf(sixTrees(25_000, 500*megabyte))}}} }}
 	hugeFiles = imageSet{"huge-files", func() [][]*layer { return [][]*layer{{{files: evenFiles(4, 500*megabyte)}}} }}
-	smallSet  = imageSet{"small", func() [][]*layer { return [][]*layer{sixTrees(5_000, 100*megabyte)} }}
-	largeSet  = imageSet{"large", func() [][]*layer { return [][]*layer{sixTrees(50_000, 1000*megabyte)} }}
+	largeSet  = imageSet{"large", func() [][]*layer { return [][]*layer{sixTrees(250_000, 5000*megabyte)} }}
 	tenImages = imageSet{"ten", func() (images [][]*layer) {
 		base := &layer{files: seededTree(0, 5_000, 100*megabyte)}
 		for seed := range uint64(10) {

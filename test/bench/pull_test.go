@@ -91,12 +91,12 @@ func (p *pullBench) compare(b *testing.B, c pullCase) {
 // scaling has no peer. It compares criserver's pull of an image with that of one ten times the size.
 func (p *pullBench) scaling(b *testing.B) {
 	testbed.OnlyOn(b, testbed.Containerd, dockerPulls)
-	small, large := p.registry.images(b, smallSet), p.registry.images(b, largeSet)
+	small, large := p.registry.images(b, sixLayers), p.registry.images(b, largeSet)
 	inTurns(b, sides()[:1], func(b *testing.B, s side) {
-		once, tenfold := p.measureSize(b, s, "100MB", small), p.measureSize(b, s, "1GB", large)
+		once, tenfold := p.measureSize(b, s, "500MB", small), p.measureSize(b, s, "5GB", large)
 		if once.seconds > 0 && tenfold.seconds > 0 { // -bench may have left one out
-			p.report.add(s, pullRow{name: "1GB over 100MB: time", limit: 10}, tenfold.seconds/once.seconds)
-			p.report.add(s, pullRow{name: "1GB over 100MB: extra memory"}, tenfold.serverMiB/once.serverMiB)
+			p.report.add(s, pullRow{name: "5GB over 500MB: time", limit: 10}, tenfold.seconds/once.seconds)
+			p.report.add(s, pullRow{name: "5GB over 500MB: extra memory"}, tenfold.serverMiB/once.serverMiB)
 		}
 	})
 }
