@@ -20,8 +20,8 @@ import (
 	"github.com/criserver/criserver/test/testbed"
 )
 
-// downloadDelay holds up each download, so that pulls fill much of a run and cost little.
-const downloadDelay = 300 * time.Millisecond
+// longestDownloadDelay is the most that a download is held up. Layers then arrive in any order, and kills fall between them.
+const longestDownloadDelay = 150 * time.Millisecond
 
 // imageModel pulls and removes a few images that share layers.
 type imageModel struct {
@@ -55,7 +55,7 @@ func (c *chaos) newImageModel() *imageModel {
 		_, _ = cryptorand.Read(content)
 		layer := c.Registry.Layer(testbed.StoredGzip, testbed.File{Content: string(content)}.At(name))
 		c.Registry.Misbehave(layer.Digest, func(w http.ResponseWriter, request *http.Request, download http.Handler) {
-			time.Sleep(downloadDelay)
+			time.Sleep(rand.N(longestDownloadDelay))
 			download.ServeHTTP(w, request)
 		})
 		layers, checks = append(layers, layer), append(checks, fmt.Sprintf(`[ "$(crc32 /%s)" = "%08x /%[1]s" ]`, name, crc32.ChecksumIEEE(content)))
@@ -75,9 +75,9 @@ func (c *chaos) newImageModel() *imageModel {
 func (m *imageModel) live(random *rand.Rand) error {
 	var pulls errgroup.Group
 	for _, i := range random.Perm(len(m.images))[:2] {
-		// kubelet may not want the image any more when its pull has failed.
-		retry := random.IntN(2) == 0
-		pulls.Go(func() error { return m.pull(m.images[i], retry) })
+		// A pull that was given up must not leave an image that only a retry would make whole.
+		mostTries := 1 + random.IntN(2)
+		pulls.Go(func() error { return m.pull(m.images[i], mostTries) })
 	}
 	if err := pulls.Wait(); err != nil {
 		return err
@@ -99,12 +99,16 @@ func (m *imageModel) live(random *rand.Rand) error {
 	return nil
 }
 
-func (m *imageModel) pull(image chaosImage, retry bool) error {
+func (m *imageModel) pull(image chaosImage, mostTries int) error {
 	var id string
 	tries := 0
 	err := m.insist("PullImage", func(ctx context.Context) error {
-		if tries++; tries > 1 && !retry {
+		if tries++; tries > mostTries {
 			return nil
+		}
+		// A try is not spent on a server that is away.
+		if _, err := m.list(); err != nil {
+			return err
 		}
 		reply, err := m.Images.PullImage(ctx, &runtimeapi.PullImageRequest{Image: &runtimeapi.ImageSpec{Image: image.Ref}})
 		id = reply.GetImageRef()
