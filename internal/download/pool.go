@@ -12,6 +12,7 @@ package download
 import (
 	"context"
 	"io"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -23,7 +24,8 @@ import (
 // A Pool is the connections and buffers that all pulls share.
 //
 // Half of the connections may read ahead, and one pull may stream on a quarter of them. So a pull from a registry
-// that has stalled leaves some to the others.
+// that has stalled leaves some to the others. If none is free all the same, a layer that has yet to begin takes one
+// that reads ahead.
 type Pool struct {
 	connections *semaphore.Weighted
 	rangeSize   int64
@@ -34,6 +36,8 @@ type Pool struct {
 	mu sync.Mutex
 	// buffers counts those in use, and readers the open blobs that are longer than a range.
 	buffers, readers int
+	// prefetching are the requests that are reading ahead, oldest first.
+	prefetching []*request
 }
 
 // NewPool needs both numbers to be above zero.
@@ -69,6 +73,32 @@ func (p *Pool) reserve(held int) *[]byte {
 		return buffer
 	}
 	return new(make([]byte, p.rangeSize))
+}
+
+func (p *Pool) prefetchBegan(q *request) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.prefetching = append(p.prefetching, q)
+}
+
+func (p *Pool) prefetchEnded(q *request) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.prefetching = slices.DeleteFunc(p.prefetching, func(other *request) bool { return other == q })
+}
+
+// connect waits for a connection. If urgent, it takes one from a prefetch, whose bytes so far are kept.
+func (p *Pool) connect(ctx context.Context, urgent bool) error {
+	if p.connections.TryAcquire(1) {
+		return nil
+	}
+	p.mu.Lock()
+	if last := len(p.prefetching) - 1; urgent && last >= 0 {
+		p.prefetching[last].cancel()
+		p.prefetching = p.prefetching[:last]
+	}
+	p.mu.Unlock()
+	return p.connections.Acquire(ctx, 1)
 }
 
 func (p *Pool) release(buffer *[]byte) {

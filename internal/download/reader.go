@@ -134,7 +134,7 @@ func (r *reader) openStream() error {
 	if err := r.streams.Acquire(r.ctx, 1); err != nil {
 		return err
 	}
-	if err := r.pool.connections.Acquire(r.ctx, 1); err != nil {
+	if err := r.pool.connect(r.ctx, r.offset == 0); err != nil {
 		r.streams.Release(1)
 		return err
 	}
@@ -187,6 +187,7 @@ func (r *reader) readAhead() {
 		request := r.newRequest(start, min(start+r.pool.rangeSize, r.blob.Size))
 		request.direct, request.optional = true, true
 		next := &prefetch{request: request, buffer: buffer, done: make(chan struct{})}
+		r.pool.prefetchBegan(request)
 		go r.prefetch(next)
 		r.ahead, start = append(r.ahead, next), request.end
 	}
@@ -196,6 +197,7 @@ func (r *reader) prefetch(into *prefetch) {
 	defer close(into.done)
 	defer r.pool.connections.Release(1)
 	defer into.request.close()
+	defer r.pool.prefetchEnded(into.request)
 	// If the cause lasts, the stream that takes over reports it.
 	n, _ := io.ReadFull(into.request, (*into.buffer)[:into.request.end-into.request.start])
 	r.received.Add(int64(n))

@@ -30,33 +30,29 @@ type active struct {
 	target
 }
 
-// exists reports whether the daemon has a layer's snapshot. With hold, the pull's lease then keeps it.
-func (p *pull) exists(ctx context.Context, l *layer, hold bool) (bool, error) {
-	_, err := p.Snapshotter.Stat(ctx, l.chainID.String())
+// hold reports whether the daemon has a layer's snapshot, which the pull's lease then keeps.
+func (p *pull) hold(ctx context.Context, l *layer) (bool, error) {
+	name := l.chainID.String()
+	_, err := p.Snapshotter.Stat(ctx, name)
+	if err == nil {
+		if err := p.Lease(ctx, name); err != nil {
+			return false, fmt.Errorf("lease snapshot %s: %w", name, err)
+		}
+		// The collector may have been quicker.
+		_, err = p.Snapshotter.Stat(ctx, name)
+	}
 	if errdefs.IsNotFound(err) {
 		return false, nil
 	}
-	if err != nil || !hold {
-		return err == nil, err
-	}
-	// The daemon adds a snapshot to the lease when it refuses to prepare it again (createSnapshot in core/metadata/snapshot.go).
-	// containerd 1.6 may not, but keeps a parent once a child is prepared.
-	snapshot, err := p.prepare(ctx, l, false)
-	if errdefs.IsAlreadyExists(err) {
-		return true, nil
-	}
-	if err == nil {
-		p.remove(ctx, snapshot.key)
-	}
-	return false, err
+	return err == nil, err
 }
 
 // makeSnapshot unpacks a layer and commits it. It gives up the slot once the files are written.
 func (p *pull) makeSnapshot(ctx context.Context, l *layer, slot *slot, again bool) error {
-	snapshot, err := p.prepare(ctx, l, l.parentCommitted())
+	snapshot, err := p.prepare(ctx, l)
 	if errdefs.IsAlreadyExists(err) {
-		// Another client of the daemon has made it.
-		return nil
+		// Another client of the daemon has made it. containerd 1.6 does not lease what it refuses to make again.
+		return p.Lease(ctx, l.chainID.String())
 	}
 	if err != nil {
 		return err
@@ -67,16 +63,19 @@ func (p *pull) makeSnapshot(ctx context.Context, l *layer, slot *slot, again boo
 	}
 	if err != nil {
 		p.remove(ctx, snapshot.key)
-		if !errdefs.IsAlreadyExists(err) {
-			return err
+		if errdefs.IsAlreadyExists(err) {
+			err = p.Lease(ctx, l.chainID.String())
 		}
+	}
+	if err != nil {
+		return err
 	}
 	return p.label(ctx, l)
 }
 
-func (p *pull) prepare(ctx context.Context, l *layer, onParent bool) (active, error) {
+func (p *pull) prepare(ctx context.Context, l *layer) (active, error) {
 	var parent string
-	if onParent && l.parent != nil {
+	if l.parent != nil && l.parentCommitted() {
 		parent = l.parent.chainID.String()
 	}
 	key := fmt.Sprintf(snapshots.UnpackKeyFormat, rand.Text(), l.chainID)

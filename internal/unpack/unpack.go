@@ -50,6 +50,8 @@ type Request struct {
 	// Snapshotter is the daemon's overlayfs. Rebase is its capability of that name.
 	Snapshotter snapshots.Snapshotter
 	Rebase      bool
+	// Lease adds a snapshot to the pull's lease.
+	Lease func(ctx context.Context, snapshot string) error
 	// Stored is called for each layer that was unpacked, so that its blob can be labelled.
 	Stored images.Handler
 	Meter  backend.PullMeter
@@ -121,8 +123,7 @@ func (p *pull) missingLayers(ctx context.Context) ([]*layer, error) {
 		parent = layers[i]
 	}
 	for i, l := range slices.Backward(layers) {
-		// Nothing is built on the top layer, so it needs no lease here. That keeps a repeated pull from writing.
-		found, err := p.exists(ctx, l, i < len(layers)-1)
+		found, err := p.hold(ctx, l)
 		if err != nil {
 			return nil, err
 		}
@@ -156,7 +157,7 @@ func (p *pull) ensure(ctx context.Context, l *layer, slot *slot) error {
 		}
 	}
 	defer p.locks.Unlock(key)
-	if found, err := p.exists(ctx, l, true); found || err != nil {
+	if found, err := p.hold(ctx, l); found || err != nil {
 		return err
 	}
 	if err := slot.acquire(ctx); err != nil {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/moby/sys/userns"
@@ -75,6 +76,11 @@ func (h streamingHandler) unpack(ctx context.Context, layers []imagespec.Descrip
 	return h.backend.unpacker.Unpack(ctx, unpack.Request{
 		Layers: layers, DiffIDs: root.DiffIDs, Fetcher: fetcher, Content: api.ContentStore(),
 		Snapshotter: api.SnapshotService(defaultSnapshotter), Rebase: h.rebase,
-		Stored: labelSource, Meter: h.resolver.meter,
+		Lease: h.leaseSnapshot, Stored: labelSource, Meter: h.resolver.meter,
 	})
+}
+
+func (h streamingHandler) leaseSnapshot(ctx context.Context, name string) error {
+	id, _ := leases.FromContext(ctx)
+	return h.backend.api.LeasesService().AddResource(ctx, leases.Lease{ID: id}, leases.Resource{Type: "snapshots/" + defaultSnapshotter, ID: name})
 }

@@ -108,6 +108,7 @@ func TestPullOfASmallImageOvertakes(t *testing.T) {
 		"a large one that is stalled":   {1, stall},
 		"a large one that trickles":     {1, trickle},
 		"three large ones that trickle": {3, trickle},
+		"six large ones that trickle":   {6, trickle},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := testbed.Use(t)
