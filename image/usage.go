@@ -24,14 +24,19 @@ type usage struct {
 	layers map[string]backend.LayerUsage
 	// dir is where the layers were measured. It changes with the daemon's snapshotter or storage driver.
 	dir string
-	// unsupported is set while the daemon cannot tell a layer's size.
+	// unsupported is set from when the daemon could not tell a layer's size until it has told one.
 	unsupported bool
 	listedAt    time.Time
 	changedAt   time.Time
 }
 
+// countTimeout keeps a snapshotter that hangs from holding a finished pull. The next list measures what is left.
+const countTimeout = 2 * time.Second
+
 // countPulled has the image in the total when it returns.
 func (s *Service) countPulled(ctx context.Context, image *backend.Image) {
+	ctx, cancel := context.WithTimeout(ctx, countTimeout)
+	defer cancel()
 	s.usage.pulled(image)
 	s.measure(ctx, image)
 }
@@ -57,7 +62,7 @@ func (s *Service) measure(ctx context.Context, images ...*backend.Image) {
 	for _, image := range images {
 		err := s.measureLayers(ctx, dir, image)
 		if errors.Is(err, errclass.Unsupported) {
-			s.usage.setUnsupported(true)
+			s.usage.setUnsupported()
 			return
 		}
 		// An imported image may not be unpacked yet.
@@ -65,7 +70,6 @@ func (s *Service) measure(ctx context.Context, images ...*backend.Image) {
 			logrus.WithError(err).WithField("image", image.ID).Debug("Could not learn what an image takes on disk")
 		}
 	}
-	s.usage.setUnsupported(false)
 }
 
 func (s *Service) measureLayers(ctx context.Context, dir string, image *backend.Image) error {
@@ -147,14 +151,14 @@ func (u *usage) setLayer(dir, chainID string, layer backend.LayerUsage) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.dir == dir {
-		u.layers[chainID] = layer
+		u.layers[chainID], u.unsupported = layer, false
 	}
 }
 
-func (u *usage) setUnsupported(unsupported bool) {
+func (u *usage) setUnsupported() {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	u.unsupported = unsupported
+	u.unsupported = true
 }
 
 func (u *usage) total() (total backend.LayerUsage, listedAt time.Time) {

@@ -132,6 +132,7 @@ func TestABrokenSnapshotterFailsNoCall(t *testing.T) {
 		assert.Zero(t, time.Since(began))
 		time.Sleep(refreshTimeout)
 		synctest.Wait()
+		require.NoError(t, pullWith(t.Context(), r.Service, "web", nil))
 
 		r.store.layer = func(context.Context, string) (backend.LayerUsage, error) {
 			return backend.LayerUsage{}, errors.New("broken")

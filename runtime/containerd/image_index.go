@@ -27,6 +27,8 @@ type imageIndex struct {
 	records map[string]*imageRecord
 	// These have only the records that can run here.
 	byID, byAlias, byTarget recordSets
+	// incomplete has the others, by target.
+	incomplete recordSets
 }
 
 // An imageRecord is one name of an image. It never changes.
@@ -45,7 +47,10 @@ type storedImage struct {
 }
 
 func newImageIndex(store content.Provider) *imageIndex {
-	return &imageIndex{content: store, records: map[string]*imageRecord{}, byID: recordSets{}, byAlias: recordSets{}, byTarget: recordSets{}}
+	return &imageIndex{
+		content: store, records: map[string]*imageRecord{},
+		byID: recordSets{}, byAlias: recordSets{}, byTarget: recordSets{}, incomplete: recordSets{},
+	}
 }
 
 // Put implements containerdapi.ImageIndex.
@@ -69,7 +74,18 @@ func (x *imageIndex) Put(ctx context.Context, image images.Image) error {
 	defer x.mu.Unlock()
 	x.remove(image.Name)
 	x.add(record)
+	if record.manifest != nil {
+		x.complete(record.manifest)
+	}
 	return nil
+}
+
+// complete gives a manifest to the other names of its target, which were read before the daemon had it.
+func (x *imageIndex) complete(found *manifest) {
+	for _, record := range slices.Clone(x.incomplete[found.target.Digest.String()]) {
+		x.remove(record.Name)
+		x.add(&imageRecord{Image: record.Image, reference: record.reference, manifest: found})
+	}
 }
 
 // Delete implements containerdapi.ImageIndex.
@@ -82,6 +98,7 @@ func (x *imageIndex) Delete(name string) {
 func (x *imageIndex) add(record *imageRecord) {
 	x.records[record.Name] = record
 	if record.manifest == nil {
+		x.incomplete.add(record.Target.Digest.String(), record)
 		return
 	}
 	x.byID.add(record.manifest.id, record)
@@ -94,7 +111,11 @@ func (x *imageIndex) add(record *imageRecord) {
 func (x *imageIndex) remove(name string) {
 	record := x.records[name]
 	delete(x.records, name)
-	if record == nil || record.manifest == nil {
+	if record == nil {
+		return
+	}
+	if record.manifest == nil {
+		x.incomplete.remove(record.Target.Digest.String(), record)
 		return
 	}
 	x.byID.remove(record.manifest.id, record)

@@ -80,11 +80,13 @@ func TestIndexReadsAnIncompleteImageAgain(t *testing.T) {
 	record := images.Image{Name: "docker.io/library/web:1", Target: target}
 	delete(blobs, digest.Digest(id))
 	require.NoError(t, index.Put(t.Context(), record))
+	require.NoError(t, index.Put(t.Context(), images.Image{Name: "docker.io/library/web:2", Target: target}))
 	_, err := index.find(record.Name)
 	require.ErrorIs(t, err, errclass.NotFound)
 	assert.Empty(t, index.all())
 
 	blobs.addImage(t, "layer")
 	require.NoError(t, index.Put(t.Context(), record))
-	assert.NotNil(t, index.image(id))
+	require.NotNil(t, index.image(id))
+	assert.Equal(t, []string{record.Name, "docker.io/library/web:2"}, index.image(id).describe().RepoTags)
 }

@@ -63,6 +63,8 @@ func (b *Backend) activate(ctx context.Context, snapshot snapshotRequest, mounts
 
 // deactivate unmounts the layers that activate mounted, if any. The garbage collector would too, once the snapshot is gone.
 func (b *Backend) deactivate(ctx context.Context, key string) {
+	ctx, cancel := detach(ctx)
+	defer cancel()
 	_ = b.api.MountManager().Deactivate(ctx, key)
 }
 

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/singleflight"
 
@@ -48,8 +49,10 @@ type Options struct {
 
 // Backend is a Docker Engine.
 type Backend struct {
-	options  Options
-	socket   string
+	options Options
+	socket  string
+	// started is when this server did.
+	started  time.Time
 	current  atomic.Pointer[daemon]
 	handlers atomic.Pointer[backend.Handlers]
 	// containerd is the client of Docker's containerd, which outlives each connection to dockerd.
@@ -82,7 +85,7 @@ func New(options Options) (*Backend, error) {
 		return nil, errclass.Invalid.Errorf("the log spool size %d is negative", options.SpoolBytes)
 	}
 	options.SpoolBytes = cmp.Or(options.SpoolBytes, defaultSpoolBytes)
-	b := &Backend{options: options, socket: socket}
+	b := &Backend{options: options, socket: socket, started: time.Now()}
 	b.handlers.Store(&backend.Handlers{})
 	return b, nil
 }

@@ -48,7 +48,7 @@ func (b *Backend) state(ctx context.Context, d *daemon, ref backend.Ref) (backen
 		}
 		return backend.State{}, err
 	}
-	if inspected.Config.Labels[labelType] == typePause && hasFailed(state) {
+	if inspected.Config.Labels[labelType] == typePause && hasFailed(state) && state.StartedAt.After(b.started) {
 		d.distrustShortSeccomp(ref)
 	}
 	cached.imageID.Store(&inspected.Image)

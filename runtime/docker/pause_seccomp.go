@@ -46,6 +46,8 @@ func (b *Backend) isKnownPause(ctx context.Context, d *daemon, pause *backend.Pa
 		program, err := b.readPauseProgram(ctx, d, pause)
 		if err == nil {
 			b.images.edit(id, func(entry *imageEntry) { entry.knownPause = new(pauseprogram.Known(pause.Args, program)) })
+		} else if ctx.Err() == nil {
+			logrus.WithError(err).WithField("image", id).Warn("Could not read the pause program, so it gets Docker's default seccomp profile")
 		}
 		return nil, err
 	})
@@ -83,8 +85,8 @@ func (d *daemon) distrustShortSeccomp(ref backend.Ref) {
 	}
 }
 
-// hasFailed tells a pause program's own failure from its end by SIGTERM or SIGKILL, and from a lost exit code.
+// hasFailed tells a pause program's own failure from its end by SIGTERM or SIGKILL. 255 may be a lost exit code, but
+// is also what runc's init fails with (libcontainer/init_linux.go), and a false alarm costs only speed.
 func hasFailed(state backend.State) bool {
-	const killed, lost = 128 + int32(syscall.SIGKILL), 255
-	return state.Phase == backend.Exited && !slices.Contains([]int32{0, killed, lost}, state.ExitCode)
+	return state.Phase == backend.Exited && state.ExitCode != 0 && state.ExitCode != 128+int32(syscall.SIGKILL)
 }

@@ -118,10 +118,12 @@ func (w *ImageWatch) readAll(ctx context.Context) error {
 }
 
 func (w *ImageWatch) readEach(ctx context.Context, names []string) error {
+	// Deletions come last, or a reader could miss an image that has only been renamed.
+	var gone []string
 	for _, name := range names {
 		record, err := w.client.ImageService().Get(ctx, name)
 		if IsNotFound(err) {
-			w.delete(name)
+			gone = append(gone, name)
 			continue
 		}
 		if err != nil {
@@ -130,6 +132,9 @@ func (w *ImageWatch) readEach(ctx context.Context, names []string) error {
 		if err := w.put(ctx, record); err != nil {
 			return err
 		}
+	}
+	for _, name := range gone {
+		w.delete(name)
 	}
 	return nil
 }

@@ -18,7 +18,7 @@ static void on_signal(int number) {
 
 int main(void) {
 #ifdef NEEDS_SOCKET
-  if (socket(AF_UNIX, SOCK_STREAM, 0) < 0) return 1;
+  if (socket(AF_UNIX, SOCK_STREAM, 0) < 0) return 255; // As runc fails.
 #endif
   if (getpid() != 1) fputs("Warning: pause should be the first process\n", stderr);
   struct sigaction action = {.sa_handler = on_signal};
