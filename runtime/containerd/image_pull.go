@@ -31,6 +31,8 @@ func (b *Backend) Pull(ctx context.Context, pull backend.Pull) (*backend.Image, 
 	}
 	endpoints.KeepConnections(b.options.Pulls.Connections)
 	defer endpoints.Close()
+	tightHeap.enter()
+	defer tightHeap.leave()
 	if endpoints.Ignored != nil {
 		logrus.WithError(endpoints.Ignored).WithField("image", name.String()).Warn("Pulling without the registry's hosts.toml")
 	}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/specs-go"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -37,6 +38,13 @@ type imageSet struct {
 var (
 	sixLayers = imageSet{"six-layers", func() [][]*layer { return [][]*layer{sixTrees(25_000, 500*megabyte)} }}
 	oneLayer  = imageSet{"one-layer", func() [][]*layer { return [][]*layer{{{files: filesOf(sixTrees(25_000, 500*megabyte))}}} }}
+	sixZstd   = imageSet{"six-zstd", func() [][]*layer {
+		layers := sixTrees(25_000, 500*megabyte)
+		for _, l := range layers {
+			l.zstd = true
+		}
+		return [][]*layer{layers}
+	}}
 	hugeFiles = imageSet{"huge-files", func() [][]*layer { return [][]*layer{{{files: evenFiles(4, 500*megabyte)}}} }}
 	largeSet  = imageSet{"large", func() [][]*layer { return [][]*layer{sixTrees(250_000, 5000*megabyte)} }}
 	tenImages = imageSet{"ten", func() (images [][]*layer) {
@@ -57,6 +65,7 @@ func sixTrees(count, size int) (layers []*layer) {
 
 type layer struct {
 	files []seededFile
+	zstd  bool
 
 	// These are set once it is written.
 	blob   ocispec.Descriptor
@@ -117,7 +126,7 @@ func (r *registry) images(b *testing.B, set imageSet) []image {
 			size += file.size
 		}
 	}
-	fmt.Printf("%s: %.0f MB in %d files, %.0f MB gzipped\n", set.name, float64(size)/megabyte, files, float64(compressed)/megabyte)
+	fmt.Printf("%s: %.0f MB in %d files, %.0f MB compressed\n", set.name, float64(size)/megabyte, files, float64(compressed)/megabyte)
 	r.built[set.name] = images
 	return images
 }
@@ -138,7 +147,14 @@ func (r *registry) addLayer(l *layer, programs map[string]testbed.File) error {
 	defer file.Close()
 	blob, diff := digest.Canonical.Digester(), digest.Canonical.Digester()
 	buffered := bufio.NewWriterSize(io.MultiWriter(file, blob.Hash()), 1<<20)
-	compressed := gzip.NewWriter(buffered)
+	var compressed io.WriteCloser = gzip.NewWriter(buffered)
+	mediaType := ocispec.MediaTypeImageLayerGzip
+	if l.zstd {
+		mediaType = ocispec.MediaTypeImageLayerZstd
+		if compressed, err = zstd.NewWriter(buffered); err != nil {
+			return err
+		}
+	}
 	if err := errors.Join(writeTar(io.MultiWriter(compressed, diff.Hash()), programs, l.files), compressed.Close(), buffered.Flush()); err != nil {
 		return err
 	}
@@ -146,7 +162,7 @@ func (r *registry) addLayer(l *layer, programs map[string]testbed.File) error {
 	if err != nil {
 		return err
 	}
-	l.blob, l.diffID = ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayerGzip, Digest: blob.Digest(), Size: size}, diff.Digest()
+	l.blob, l.diffID = ocispec.Descriptor{MediaType: mediaType, Digest: blob.Digest(), Size: size}, diff.Digest()
 	return os.Rename(file.Name(), r.blobPath(blob.Digest()))
 }
 

@@ -32,6 +32,7 @@ var pullCases = []pullCase{
 	{name: "OneLayer", title: "one layer", images: oneLayer, target: 0.60},
 	{name: "SixCapped", title: "six layers, capped", images: sixLayers, bytesPerSecond: connectionCap, target: 0.50},
 	{name: "OneCapped", title: "one layer, capped", images: oneLayer, bytesPerSecond: connectionCap, target: 0.40},
+	{name: "SixZstd", title: "six layers, zstd", images: sixZstd},
 	{name: "HugeFiles", title: "four huge files", images: hugeFiles},
 	{name: "TenAtOnce", title: "ten pulls at once", images: tenImages, onDocker: true},
 }
