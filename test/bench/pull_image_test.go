@@ -28,7 +28,7 @@ import (
 
 const megabyte = 1_000_000
 
-// An imageSet is what one turn pulls, all at once.
+// An imageSet is what one turn pulls.
 type imageSet struct {
 	name string
 	// plan returns the layers of each image. Images that share a layer have the same pointer.
@@ -47,6 +47,13 @@ var (
 	}}
 	hugeFiles = imageSet{"huge-files", func() [][]*layer { return [][]*layer{{{files: evenFiles(4, 500*megabyte)}}} }}
 	largeSet  = imageSet{"large", func() [][]*layer { return [][]*layer{sixTrees(250_000, 5000*megabyte)} }}
+	// tenOfSix are ten images like sixLayers that share nothing.
+	tenOfSix = imageSet{"ten-of-six", func() (images [][]*layer) {
+		for i := range 10 {
+			images = append(images, sixTreesFrom(6*i, 25_000, 500*megabyte))
+		}
+		return images
+	}}
 	tenImages = imageSet{"ten", func() (images [][]*layer) {
 		base := &layer{files: seededTree(0, 5_000, 100*megabyte)}
 		for seed := range uint64(10) {
@@ -56,9 +63,11 @@ var (
 	}}
 )
 
-func sixTrees(count, size int) (layers []*layer) {
+func sixTrees(count, size int) []*layer { return sixTreesFrom(0, count, size) }
+
+func sixTreesFrom(seed, count, size int) (layers []*layer) {
 	for i := range 6 {
-		layers = append(layers, &layer{files: seededTree(uint64(i), (count+i)/6, size/6)})
+		layers = append(layers, &layer{files: seededTree(uint64(seed+i), (count+i)/6, size/6)})
 	}
 	return layers
 }
@@ -110,7 +119,7 @@ func (r *registry) images(b *testing.B, set imageSet) []image {
 	group.SetLimit(runtime.NumCPU())
 	for _, l := range layersOf(images) {
 		var programs map[string]testbed.File
-		if l == images[0].layers[0] {
+		if slices.ContainsFunc(images, func(i image) bool { return i.layers[0] == l }) {
 			programs = shell
 		}
 		group.Go(func() error { return r.addLayer(l, programs) })

@@ -90,21 +90,34 @@ func (p *pullBench) compare(b *testing.B, c pullCase) {
 }
 
 // scaling has no peer. It compares criserver's pull of an image with that of one ten times the size.
+//
+// One small pull reuses the pages that the turn before it has freed, and a large one needs gigabytes of new page cache.
+// A virtual machine pays to touch those. So the large one is also compared with ten small ones, which need as much.
 func (p *pullBench) scaling(b *testing.B) {
 	testbed.OnlyOn(b, testbed.Containerd, dockerPulls)
 	small, large := p.registry.images(b, sixLayers), p.registry.images(b, largeSet)
+	tenSmall := p.registry.images(b, tenOfSix)
 	inTurns(b, sides()[:1], func(b *testing.B, s side) {
 		once, tenfold := p.measureSize(b, s, "500MB", small), p.measureSize(b, s, "5GB", large)
-		if once.seconds > 0 && tenfold.seconds > 0 { // -bench may have left one out
-			p.report.add(s, pullRow{name: "5GB over 500MB: time", limit: 10}, tenfold.seconds/once.seconds)
-			p.report.add(s, pullRow{name: "5GB over 500MB: extra memory"}, tenfold.serverMiB/once.serverMiB)
+		tenTimes := p.measureSize(b, s, "10x500MB", tenSmall)
+		tenTimes.seconds /= 10
+		for _, base := range []struct {
+			name string
+			cost
+		}{{"500MB", once}, {"one of 10x500MB", tenTimes}} {
+			if base.seconds > 0 && tenfold.seconds > 0 { // -bench may have left one out
+				p.report.add(s, pullRow{name: "5GB over " + base.name + ": time", limit: 10}, tenfold.seconds/base.seconds)
+				p.report.add(s, pullRow{name: "5GB over " + base.name + ": extra memory", limit: 1}, tenfold.serverMiB/base.serverMiB)
+			}
 		}
 	})
 }
 
 func (p *pullBench) measureSize(b *testing.B, s side, size string, images []image) (c cost) {
 	require.True(b, b.Run(size, func(b *testing.B) {
-		c = p.newTurn(b, s, images, 0).measure()
+		t := p.newTurn(b, s, images, 0)
+		t.oneByOne = true
+		c = t.measure()
 		p.report.add(s, pullRow{name: size + ": pull, s"}, c.seconds)
 		p.report.add(s, pullRow{name: size + ": extra MiB", limit: pullMemoryMiB}, c.serverMiB)
 	}))

@@ -19,6 +19,8 @@ type turn struct {
 	images   []image
 	// pulled is what the pulls returned, for each image.
 	pulled []string
+	// oneByOne is set if the images are not to be pulled all at once.
+	oneByOne bool
 }
 
 func (p *pullBench) newTurn(b *testing.B, s side, images []image, bytesPerSecond int64) *turn {
@@ -30,6 +32,9 @@ func (p *pullBench) newTurn(b *testing.B, s side, images []image, bytesPerSecond
 
 func (t *turn) pullAll() error {
 	group, ctx := errgroup.WithContext(t.b.Context())
+	if t.oneByOne {
+		group.SetLimit(1)
+	}
 	for i, image := range t.images {
 		group.Go(func() (err error) {
 			t.pulled[i], err = t.side.pull(t.driver, ctx, image.ref)
