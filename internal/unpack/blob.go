@@ -52,7 +52,7 @@ func DropIfFailed(ctx context.Context, store content.IngestManager, blob imagesp
 	if err == nil || errdefs.IsUnavailable(err) {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	ctx, cancel := detach(ctx)
 	defer cancel()
 	_ = store.Abort(ctx, remotes.MakeRefKey(ctx, blob))
 }

@@ -50,10 +50,7 @@ func (d *disk) wrote(bytes int) {
 	go func() {
 		defer d.flushing.Store(false)
 		// A descriptor of its own leaves any error for the last sync to find.
-		if dir, err := os.Open(d.dir.Name()); err == nil {
-			_ = syncFilesystem(dir)
-			_ = dir.Close()
-		}
+		_ = SyncFilesystemOf(d.dir.Name())
 	}()
 }
 
@@ -76,6 +73,16 @@ func (d *disk) sync(ctx context.Context) error {
 		}
 		return nil
 	}
+}
+
+// SyncFilesystemOf waits until all that was written to a directory's filesystem is on the disk.
+func SyncFilesystemOf(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return syncFilesystem(dir)
 }
 
 func syncFilesystem(dir *os.File) error {

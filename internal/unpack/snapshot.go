@@ -24,6 +24,10 @@ const (
 	undoTimeout = 30 * time.Second
 )
 
+func detach(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+}
+
 // An active snapshot is a layer's until its commit.
 type active struct {
 	key string
@@ -143,7 +147,7 @@ func (p *pull) label(ctx context.Context, l *layer) error {
 
 // remove frees the disk sooner than the collector would, after the lease.
 func (p *pull) remove(ctx context.Context, key string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	ctx, cancel := detach(ctx)
 	defer cancel()
 	_ = p.Snapshotter.Remove(ctx, key)
 }

@@ -3,15 +3,15 @@ package containerd
 import (
 	"context"
 	"fmt"
-	"os"
 	"slices"
 
 	"github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/diff"
 	"github.com/containerd/containerd/v2/core/mount"
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
+
+	"github.com/criserver/criserver/internal/unpack"
 )
 
 // syncingClient returns a client whose unpacks put each layer on the disk before they commit it. A power cut could
@@ -34,17 +34,8 @@ func (d syncingDiffer) Apply(ctx context.Context, layer v1.Descriptor, mounts []
 	if err != nil || dir == "" {
 		return applied, err
 	}
-	if err := syncFilesystemOf(dir); err != nil {
+	if err := unpack.SyncFilesystemOf(dir); err != nil {
 		return v1.Descriptor{}, fmt.Errorf("write layer %s to the disk: %w", layer.Digest, err)
 	}
 	return applied, nil
-}
-
-func syncFilesystemOf(dir string) error {
-	file, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return unix.Syncfs(int(file.Fd()))
 }

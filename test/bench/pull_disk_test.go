@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/criserver/criserver/internal/unpack"
 	"github.com/criserver/criserver/test/testbed"
 )
 
@@ -90,8 +91,5 @@ func truncateFiles(root string) error {
 
 // flush writes out all that is dirty, so that no pull pays for what came before it.
 func (r dataRoots) flush(b *testing.B) {
-	dir, err := os.Open(r.dir)
-	require.NoError(b, err)
-	defer dir.Close()
-	require.NoError(b, unix.Syncfs(int(dir.Fd())))
+	require.NoError(b, unpack.SyncFilesystemOf(r.dir))
 }
