@@ -89,9 +89,22 @@ func (s *Service) startTask(ctx context.Context, c *container) (backend.State, e
 	if err := s.plugins.Starting(ctx, c.pod.View().Pod, c.View().Container); err != nil {
 		return backend.State{}, err
 	}
-	started, err := s.backend.StartTask(ctx, s.ref(c), func(int) { oom.Refresh() })
+	started, err := s.startInDaemon(ctx, s.ref(c), func(int) { oom.Refresh() })
 	started.StartedAt = cmp.Or(started.StartedAt, began)
 	return started, err
+}
+
+// startInDaemon starts a container or a pause container.
+func (s *Service) startInDaemon(ctx context.Context, ref backend.Ref, created func(pid int)) (backend.State, error) {
+	if !s.options.PrimeCgroupLock {
+		return s.backend.StartTask(ctx, ref, created)
+	}
+	end := s.system.primeCgroupLock()
+	defer end()
+	return s.backend.StartTask(ctx, ref, func(pid int) {
+		end()
+		created(pid)
+	})
 }
 
 // failStart records what became of a start that returned an error, and returns the error to report.

@@ -79,7 +79,7 @@ func (s *Service) runPause(ctx context.Context, v *podView, request *backend.Pau
 	if ref.ID, err = s.backend.CreatePause(ctx, request); err != nil {
 		return pauseProcess{}, fmt.Errorf("create the pause container: %w", err)
 	}
-	started, err := s.backend.StartTask(ctx, ref, func(pid int) {
+	started, err := s.startInDaemon(ctx, ref, func(pid int) {
 		select {
 		case created <- pauseProcess{ref.ID, pid}:
 		default:

@@ -124,6 +124,7 @@ func (r *rig) audit() {
 
 	assert.Empty(r.t, inDaemon, "the daemon has containers that are not listed")
 	assert.Equal(r.t, live, s.oomWatches.Load(), "OOM watches")
+	assert.Zero(r.t, s.primings.Load(), "primings of the cgroup lock")
 	assert.ElementsMatch(r.t, podKeys, namesIn(filepath.Join(r.root, "pods")), "pod directories")
 	assert.ElementsMatch(r.t, containerKeys, namesIn(filepath.Join(r.root, "containers")), "container directories")
 	assert.ElementsMatch(r.t, runDirs, namesIn(r.options.RunDir), "run directories")

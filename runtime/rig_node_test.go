@@ -143,6 +143,11 @@ func (n *fakeNode) system(s *server, store *state.Store) system {
 		setOOMScore: func(id string, _ int, score int64) error {
 			return s.change(background, "SetOOMScore", func(n *fakeNode) { n.oomScores[id] = score })
 		},
+		primeCgroupLock: func() func() {
+			s.primedStarts.Add(1)
+			s.primings.Add(1)
+			return sync.OnceFunc(func() { s.primings.Add(-1) })
+		},
 		prepareOOMWatch: func(backend.Cgroup) (killsBefore uint64) {
 			n.with(func() { killsBefore = n.parentKills })
 			return killsBefore

@@ -66,8 +66,10 @@ type server struct {
 	rig     *rig
 	crashed atomic.Bool
 	stop    context.CancelFunc
-	// logs and oomWatches count those that are open.
-	logs, oomWatches atomic.Int64
+	// logs, oomWatches and primings count those that are open.
+	logs, oomWatches, primings atomic.Int64
+	// primedStarts counts the primings that ever began.
+	primedStarts atomic.Int64
 }
 
 // onBoth runs a test once for each kind of daemon.
@@ -81,7 +83,7 @@ func onBoth(t *testing.T, test func(*testing.T, *rig)) {
 func on(t *testing.T, kind fake.Kind, test func(*testing.T, *rig)) {
 	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
-		r := &rig{t: t, daemon: fake.NewDaemon(kind), root: filepath.Join(dir, "root"), options: Options{RunDir: filepath.Join(dir, "run"), LatePause: true}}
+		r := &rig{t: t, daemon: fake.NewDaemon(kind), root: filepath.Join(dir, "root"), options: Options{RunDir: filepath.Join(dir, "run"), LatePause: true, PrimeCgroupLock: true}}
 		r.node = newFakeNode(r.daemon)
 		defer func() {
 			r.daemon.SetFrozen(false)

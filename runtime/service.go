@@ -57,6 +57,8 @@ type Options struct {
 	CNIConfTemplate, CNIConfDir string
 	// LatePause gives a pod that has no pause container one once it runs, for kubelet's cAdvisor.
 	LatePause bool
+	// PrimeCgroupLock shortens each start by the kernel's wait for its cgroup lock.
+	PrimeCgroupLock bool
 	// AllowOtherCRI keeps the runtime ready beside another CRI server's pods.
 	AllowOtherCRI bool
 	// OtherDaemon names the pod containers that run on the daemon which is not the backend's. It may be nil.

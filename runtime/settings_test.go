@@ -74,3 +74,15 @@ func TestSandboxedRuntimeGetsTheDefaultSysctls(t *testing.T) {
 		closed.guestSysctls(pod("/pin", map[string]string{"net/ipv4/ping_group_range": "5 6"})))
 	assert.Empty(t, closed.guestSysctls(pod("", nil)), "the node's network is not ours to change")
 }
+
+func TestEachStartPrimesTheCgroupLockUnlessThatIsOff(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		r.run(r.runPod("primed", sharedPID), "app", "sleep 1000")
+		assert.EqualValues(t, 2, r.server.Load().primedStarts.Load(), "the pause container and the container")
+
+		r.options.PrimeCgroupLock = false
+		r.restart()
+		r.run(r.runPod("plain", sharedPID), "app", "sleep 1000")
+		assert.Zero(t, r.server.Load().primedStarts.Load())
+	})
+}

@@ -14,6 +14,7 @@ import (
 	"github.com/criserver/criserver/internal/cridockerd"
 	"github.com/criserver/criserver/internal/crilog"
 	"github.com/criserver/criserver/internal/host"
+	"github.com/criserver/criserver/internal/host/cgroup"
 	"github.com/criserver/criserver/internal/lifecycle"
 	"github.com/criserver/criserver/network"
 	"github.com/criserver/criserver/proto/statev1"
@@ -40,6 +41,8 @@ type system struct {
 	signal           func(ctx context.Context, pid int, containerID string, signal syscall.Signal) bool
 	killRuntimeExecs func(containerID string) error
 	setOOMScore      func(containerID string, pid int, score int64) error
+	// primeCgroupLock is cgroup.Primer's Begin.
+	primeCgroupLock func() (end func())
 	// prepareOOMWatch comes before a start, and returns the count that watchOOM takes.
 	prepareOOMWatch func(group backend.Cgroup) (killsBefore uint64)
 	watchOOM        func(group backend.Cgroup, killsBefore *uint64) oomWatch
@@ -90,7 +93,7 @@ func realSystem(options Options) (system, error) {
 		createNamespaces: network.CreateNamespaces, pinNamespaces: network.PinNamespaces, pinned: network.Pinned, unpin: network.Unpin,
 		setSysctls: network.SetSysctls, mountShm: host.MountShm, unmountShm: host.UnmountShm,
 		signal: host.Signal, killRuntimeExecs: host.KillRuntimeExecs, setOOMScore: host.SetOOMScore,
-		prepareOOMWatch: host.PrepareOOMWatch,
-		watchOOM:        func(group backend.Cgroup, killsBefore *uint64) oomWatch { return host.WatchOOM(group, killsBefore) },
+		primeCgroupLock: cgroup.NewPrimer().Begin, prepareOOMWatch: host.PrepareOOMWatch,
+		watchOOM: func(group backend.Cgroup, killsBefore *uint64) oomWatch { return host.WatchOOM(group, killsBefore) },
 	}, err
 }

@@ -153,6 +153,7 @@ func (s *server) assemble(ctx context.Context) error {
 		CgroupDriver:           settings.CgroupDriver,
 		AlwaysPause:            settings.Pause == config.PauseAlways,
 		LatePause:              settings.Pause != config.PauseMinimal,
+		PrimeCgroupLock:        settings.PrimeCgroupLock,
 		CreateMissingHostPaths: settings.CreateMissingHostPaths,
 		CreateHostPathsUnder:   settings.CreateHostPathsUnder,
 		CNIConfTemplate:        settings.CNIConfTemplate,

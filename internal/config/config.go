@@ -93,6 +93,7 @@ type Config struct {
 	// FormerPauseImage serves on a node that has it and lacks PauseImage. It is empty if the operator named an image.
 	FormerPauseImage       string
 	Pause                  string
+	PrimeCgroupLock        bool
 	CreateMissingHostPaths bool
 	CreateHostPathsUnder   []string
 	AllowOtherCRIPods      bool
@@ -154,6 +155,7 @@ func Default() *Config {
 		PauseImage:           defaultPauseImage,
 		FormerPauseImage:     formerPauseImage,
 		Pause:                PauseAuto,
+		PrimeCgroupLock:      true,
 		CreateHostPathsUnder: addOnTrees(),
 		CDISpecDirs:          []string{"/etc/cdi", "/var/run/cdi"},
 		PullProgressDeadline: time.Minute,

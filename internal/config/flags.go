@@ -43,6 +43,7 @@ func (c *Config) flags() *pflag.FlagSet {
 
 	flags.Var(text(&c.PauseImage, "image", parseImage), "pod-infra-container-image", "image of the pause container")
 	flags.Var(choice(&c.Pause, PauseAuto, PauseAlways, PauseMinimal), "pause", "when a pod on containerd gets a pause container: auto (once it runs), always (first) or minimal (only if it needs one)")
+	boolVar(flags, &c.PrimeCgroupLock, "prime-cgroup-lock", "take the kernel's cgroup lock ahead of the OCI runtime, which shortens each start")
 	boolVar(flags, &c.CreateMissingHostPaths, "create-missing-host-paths", "create a mount's missing host path as a directory wherever it is, instead of refusing it")
 	flags.Var(paths(&c.CreateHostPathsUnder), "create-host-paths-under", "trees in which a mount's missing host path is created as a directory; empty is none")
 	boolVar(flags, &c.AllowOtherCRIPods, "allow-other-cri-pods", "be ready even while another CRI server has pods on this node")

@@ -46,6 +46,7 @@
 #pod-infra-container-image: registry.k8s.io/pause:3.10.2
 # On containerd: auto, always or minimal.
 #pause: auto
+#prime-cgroup-lock: true
 # A mount's missing host path is made: anywhere if the first is true, else in these trees. [] is strict CRI.
 #create-missing-host-paths: false
 #create-host-paths-under: [/run, /var/run, /var/log, /etc/cni, /opt/cni, /var/lib/cni, /var/lib/calico, /lib/modules]
