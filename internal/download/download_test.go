@@ -104,8 +104,12 @@ func fetchFrom(ctx context.Context, pool *Pool, hosts []docker.RegistryHost) err
 func newPool(t *testing.T, connections int) *Pool {
 	pool := NewPool(connections, testRange)
 	t.Cleanup(func() {
-		assert.Zero(t, pool.buffers, "buffers in use")
+		assert.Zero(t, pool.buffers.inUse, "buffers in use")
 		assert.Zero(t, pool.readers, "readers")
+		assert.LessOrEqual(t, len(pool.buffers.spare), connections/2, "buffers made")
+		for _, buffer := range pool.buffers.spare {
+			assert.True(t, bytes.Equal(buffer, make([]byte, len(buffer))), "a buffer's pages were not given back")
+		}
 		assert.True(t, pool.connections.TryAcquire(int64(connections)), "connections are in use")
 	})
 	return pool

@@ -31,11 +31,11 @@ type Pool struct {
 	rangeSize   int64
 	maxStreams  int64
 	maxBuffers  int
-	free        sync.Pool
 
-	mu sync.Mutex
-	// buffers counts those in use, and readers the open blobs that are longer than a range.
-	buffers, readers int
+	mu      sync.Mutex
+	buffers buffers
+	// readers counts the open blobs that are longer than a range.
+	readers int
 	// prefetching are the requests that are reading ahead, oldest first.
 	prefetching []*request
 }
@@ -47,32 +47,32 @@ func NewPool(connections int, rangeSize int64) *Pool {
 		rangeSize:   rangeSize,
 		maxStreams:  int64(connections+3) / 4,
 		maxBuffers:  connections / 2,
+		buffers:     buffers{size: int(rangeSize)},
 	}
 }
 
 func (p *Pool) addReaders(count int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.readers += count
+	if p.readers += count; p.readers == 0 {
+		p.buffers.freeSpare()
+	}
 }
 
 // reserve takes a buffer and a connection for a reader that already has some buffers. It returns nil if either
 // is not free, or if the reader has its share.
-func (p *Pool) reserve(held int) *[]byte {
+func (p *Pool) reserve(held int) []byte {
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	// TryAcquire fails while a stream waits, so streams come first.
-	granted := p.buffers < p.maxBuffers && held*p.readers < p.maxBuffers && p.connections.TryAcquire(1)
-	if granted {
-		p.buffers++
-	}
-	p.mu.Unlock()
-	if !granted {
+	if p.buffers.inUse >= p.maxBuffers || held*p.readers >= p.maxBuffers || !p.connections.TryAcquire(1) {
 		return nil
 	}
-	if buffer, found := p.free.Get().(*[]byte); found {
-		return buffer
+	buffer := p.buffers.take()
+	if buffer == nil {
+		p.connections.Release(1)
 	}
-	return new(make([]byte, p.rangeSize))
+	return buffer
 }
 
 func (p *Pool) prefetchBegan(q *request) {
@@ -101,11 +101,10 @@ func (p *Pool) connect(ctx context.Context, urgent bool) error {
 	return p.connections.Acquire(ctx, 1)
 }
 
-func (p *Pool) release(buffer *[]byte) {
-	p.free.Put(buffer)
+func (p *Pool) release(buffer []byte) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.buffers--
+	p.buffers.put(buffer)
 }
 
 // A Fetcher is one pull's use of a Pool.

@@ -42,7 +42,7 @@ type reader struct {
 // A prefetch is a range that is read ahead.
 type prefetch struct {
 	request *request
-	buffer  *[]byte
+	buffer  []byte
 	done    chan struct{}
 	// data is what came and is still to be read. It is short if the request failed.
 	data []byte
@@ -199,9 +199,9 @@ func (r *reader) prefetch(into *prefetch) {
 	defer into.request.close()
 	defer r.pool.prefetchEnded(into.request)
 	// If the cause lasts, the stream that takes over reports it.
-	n, _ := io.ReadFull(into.request, (*into.buffer)[:into.request.end-into.request.start])
+	n, _ := io.ReadFull(into.request, into.buffer[:into.request.end-into.request.start])
 	r.received.Add(int64(n))
-	into.data = (*into.buffer)[:n]
+	into.data = into.buffer[:n]
 }
 
 func (r *reader) dropAhead() {

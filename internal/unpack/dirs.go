@@ -2,6 +2,7 @@ package unpack
 
 import (
 	"archive/tar"
+	"encoding/binary"
 	"io/fs"
 	"path/filepath"
 	"strings"
@@ -13,7 +14,12 @@ import (
 
 // dirTimes are set when a layer is done, since each new file changes its directory's. They include those of the
 // directories that Apply made, because the last entry for a name wins.
-type dirTimes []dirTime
+//
+// This is all that grows with a layer of plain files, so each is stored as its difference from the one before.
+type dirTimes struct {
+	differences []byte
+	last        dirTime
+}
 
 type dirTime struct {
 	name               string
@@ -23,12 +29,42 @@ type dirTime struct {
 // add leaves out the entries that Apply ignores.
 func (d *dirTimes) add(header *tar.Header) {
 	if name := filepath.Base(header.Name); header.Typeflag == tar.TypeDir && isPlainName(name) {
-		*d = append(*d, dirTime{header.Name, nanoseconds(accessTime(header)), nanoseconds(header.ModTime)})
+		d.push(dirTime{header.Name, nanoseconds(accessTime(header)), nanoseconds(header.ModTime)})
 	}
 }
 
-func (d dirTimes) apply(root string, writer *entryWriter) error {
-	for _, dir := range d {
+func (d *dirTimes) push(dir dirTime) {
+	shared := 0
+	for shared < min(len(dir.name), len(d.last.name)) && dir.name[shared] == d.last.name[shared] {
+		shared++
+	}
+	for _, number := range []int64{dir.modified - d.last.modified, dir.accessed - dir.modified, int64(shared), int64(len(dir.name) - shared)} {
+		d.differences = binary.AppendVarint(d.differences, number)
+	}
+	d.differences, d.last = append(d.differences, dir.name[shared:]...), dir
+}
+
+// all yields what push was given, in order.
+func (d *dirTimes) all(yield func(dirTime) bool) {
+	rest := d.differences
+	next := func() int64 {
+		number, size := binary.Varint(rest)
+		rest = rest[size:]
+		return number
+	}
+	for dir := (dirTime{}); len(rest) > 0; {
+		dir.modified += next()
+		dir.accessed = dir.modified + next()
+		shared, added := next(), next()
+		dir.name, rest = dir.name[:shared]+string(rest[:added]), rest[added:]
+		if !yield(dir) {
+			return
+		}
+	}
+}
+
+func (d *dirTimes) apply(root string, writer *entryWriter) error {
+	for dir := range d.all {
 		at, path := unix.AT_FDCWD, "."
 		var err error
 		if writer.enterDir(dir.name) {

@@ -6,8 +6,8 @@ import (
 )
 
 // pullGCPercent replaces GOGC while a pull runs. Go lets the heap grow by that share of what is live, and a pull's
-// buffers are most of what is live. They hold no pointers, so collecting more often costs little.
-const pullGCPercent = 25
+// buffers are much of what is live. They hold no pointers, so collecting more often costs little.
+const pullGCPercent = 10
 
 // tightHeap counts the pulls of the whole process, whose collector it is.
 var tightHeap heapSetting

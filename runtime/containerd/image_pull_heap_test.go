@@ -14,7 +14,7 @@ func TestHeapIsTightOnlyWhilePullsRun(t *testing.T) {
 		return percent
 	}
 	defer debug.SetGCPercent(current())
-	for usual, during := range map[int]int{100: pullGCPercent, 10: 10, -1: -1} {
+	for usual, during := range map[int]int{100: pullGCPercent, 5: 5, -1: -1} {
 		debug.SetGCPercent(usual)
 		var heap heapSetting
 		heap.enter()
