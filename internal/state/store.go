@@ -127,11 +127,20 @@ func write(path string, record proto.Message, flags int) error {
 	}
 	_, err = file.Write(data)
 	if err = errors.Join(err, file.Close()); err == nil {
-		err = os.Rename(file.Name(), path)
+		err = replace(file.Name(), path)
 	}
 	if err != nil {
 		_ = os.Remove(file.Name())
 		return fmt.Errorf("save state: %w", err)
 	}
 	return nil
+}
+
+// replace is a rename that frees the former file in the background. That can wait for the disk: for the file's own
+// write, if that is still under way, and for the discard of its blocks.
+func replace(from, path string) error {
+	if former, err := unix.Open(path, unix.O_PATH|unix.O_CLOEXEC, 0); err == nil {
+		defer func() { go unix.Close(former) }()
+	}
+	return os.Rename(from, path)
 }
