@@ -15,8 +15,10 @@ import (
 // dirTimes are set when a layer is done, since each new file changes its directory's. They include those of the
 // directories that Apply made, because the last entry for a name wins.
 //
-// This is all that grows with a layer of plain files, so each is stored as its difference from the one before.
+// Nothing else in memory grows with a layer of plain files, so a directory is stored as its difference from the one before.
 type dirTimes struct {
+	// differences has four varints for a directory: the change in modified, accessed less modified, and the
+	// lengths of the name's shared prefix and of its rest. The rest of the name follows them.
 	differences []byte
 	last        dirTime
 }

@@ -18,7 +18,7 @@ func TestPrimingTheCgroupLockLeavesTheServerWhereItIs(t *testing.T) {
 	for _, primed := range []bool{true, false} {
 		t.Run(strconv.FormatBool(primed), func(t *testing.T) {
 			n := testbed.Use(t)
-			n.Server.Reconfigure("--prime-cgroup-lock=" + strconv.FormatBool(primed))
+			n.Server.Reconfigure("--log-level=debug", "--prime-cgroup-lock="+strconv.FormatBool(primed))
 			group, pid := cgroup.At("/primer"), strconv.Itoa(n.Server.Pid())
 			require.NoError(t, os.Mkdir(group.Dir("pids"), 0o755))
 			t.Cleanup(func() {
@@ -39,7 +39,8 @@ func TestPrimingTheCgroupLockLeavesTheServerWhereItIs(t *testing.T) {
 			require.NoError(t, err)
 			assert.Equal(t, string(before), string(after))
 			_, err = unix.Read(writes, make([]byte, 4096))
-			assert.Equal(t, primed, err == nil, "whether the server wrote to its cgroup.procs")
+			assert.Equal(t, primed && cgroup.PrimingHelps(), err == nil, "whether the server wrote to its cgroup.procs")
+			assert.NotContains(t, n.Server.Log(), "Could not prime")
 		})
 	}
 }

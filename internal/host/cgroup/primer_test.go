@@ -7,13 +7,14 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"github.com/stretchr/testify/assert"
 )
 
 // countingPrimer also returns a function that lets time pass, and says how often the lock was taken since it last did.
 func countingPrimer(failure error) (*Primer, func(time.Duration) int) {
 	var taken atomic.Int64
-	primer := &Primer{takeLock: func() error {
+	primer := &Primer{helps: true, takeLock: func() error {
 		taken.Add(1)
 		return failure
 	}}
@@ -48,7 +49,7 @@ func TestAHungStartDoesNotKeepThePrimerRunning(t *testing.T) {
 		end := primer.Begin()
 		assert.Equal(t, 1, takenIn(0), "a later start is primed")
 		end()
-		assert.LessOrEqual(t, takenIn(time.Hour), int(primeFor/primeEvery))
+		assert.Zero(t, takenIn(time.Hour))
 	})
 }
 
@@ -63,10 +64,21 @@ func TestThePrimerTriesOnceForEachStartWhereItIsRefused(t *testing.T) {
 	})
 }
 
+func TestNothingIsPrimedOnAKernelWithoutTheWait(t *testing.T) {
+	assert.True(t, favorsMoves(&mountinfo.Info{VFSOptions: "rw,nsdelegate,favordynmods,memory_recursiveprot"}))
+	assert.False(t, favorsMoves(&mountinfo.Info{VFSOptions: "rw,nsdelegate"}))
+	synctest.Test(t, func(t *testing.T) {
+		primer, takenIn := countingPrimer(nil)
+		primer.helps = false
+		defer primer.Begin()()
+		assert.Zero(t, takenIn(time.Second))
+	})
+}
+
 func TestBeginAndEndDoNotWaitForTheLock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		free := make(chan struct{})
-		primer := &Primer{takeLock: func() error {
+		primer := &Primer{helps: true, takeLock: func() error {
 			<-free
 			return nil
 		}}
