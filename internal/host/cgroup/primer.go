@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -26,7 +27,9 @@ const (
 // Linux's kernel/rcu/sync.c). So while the daemon prepares a start, this process keeps moving itself into the
 // cgroup that it is already in, which takes the same lock.
 type Primer struct {
-	helps    bool
+	helps bool
+	// crowd is the number of starts that leave no core idle, so that a sleep costs nothing and priming would.
+	crowd    int
 	takeLock func() error
 
 	mu sync.Mutex
@@ -36,7 +39,9 @@ type Primer struct {
 }
 
 // NewPrimer returns a Primer, which does nothing before Begin, nor unless PrimingHelps.
-func NewPrimer() *Primer { return &Primer{helps: PrimingHelps(), takeLock: rejoinOwnGroup} }
+func NewPrimer() *Primer {
+	return &Primer{helps: PrimingHelps(), crowd: max(2, runtime.NumCPU()), takeLock: rejoinOwnGroup}
+}
 
 // PrimingHelps reports whether the kernel has that wait. It has none before Linux 6.0, nor with the mount option
 // favordynmods (CGRP_ROOT_FAVOR_DYNMODS in include/linux/cgroup-defs.h).
@@ -81,7 +86,7 @@ func (p *Primer) run() {
 func (p *Primer) keepRunning(lastErr error) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.running = lastErr == nil && p.starts > 0
+	p.running = lastErr == nil && p.starts > 0 && p.starts < p.crowd
 	return p.running
 }
 

@@ -14,7 +14,7 @@ import (
 // countingPrimer also returns a function that lets time pass, and says how often the lock was taken since it last did.
 func countingPrimer(failure error) (*Primer, func(time.Duration) int) {
 	var taken atomic.Int64
-	primer := &Primer{helps: true, takeLock: func() error {
+	primer := &Primer{helps: true, crowd: 3, takeLock: func() error {
 		taken.Add(1)
 		return failure
 	}}
@@ -36,6 +36,22 @@ func TestStartsShareOnePrimerThatEndsWithTheLast(t *testing.T) {
 		first()
 		assert.Equal(t, 5, takenIn(5*primeEvery))
 		second()
+		assert.Zero(t, takenIn(time.Second))
+	})
+}
+
+func TestACrowdOfStartsIsNotPrimed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		primer, takenIn := countingPrimer(nil)
+		primer.Begin()
+		assert.Equal(t, 1, takenIn(0))
+		primer.Begin()
+		primer.Begin()
+		assert.Zero(t, takenIn(time.Second))
+
+		end := primer.Begin()
+		assert.Equal(t, 1, takenIn(0), "a later start is primed")
+		end()
 		assert.Zero(t, takenIn(time.Second))
 	})
 }
@@ -78,7 +94,7 @@ func TestNothingIsPrimedOnAKernelWithoutTheWait(t *testing.T) {
 func TestBeginAndEndDoNotWaitForTheLock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		free := make(chan struct{})
-		primer := &Primer{helps: true, takeLock: func() error {
+		primer := &Primer{helps: true, crowd: 3, takeLock: func() error {
 			<-free
 			return nil
 		}}
