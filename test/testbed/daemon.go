@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net"
 	"net/http"
@@ -13,6 +15,8 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"testing"
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -183,24 +187,53 @@ func (n *Node) DockerAPIBefore(minor int) bool {
 	return actual < minor
 }
 
+// containerdReached is the PID of the containerd that dockerd was last seen to reach.
+var containerdReached atomic.Int64
+
+// awaitDockerdsContainerd keeps an earlier test's restart of containerd from failing this one. dockerd dials it
+// again only after a backoff, and answers pings meanwhile.
+func awaitDockerdsContainerd(t testing.TB) {
+	t.Helper()
+	pid := int64(running.containerd.pid())
+	if pid == containerdReached.Load() || !running.containerd.serving() || !running.dockerd.serving() {
+		return
+	}
+	Eventually(t, "dockerd to reach containerd", func() error {
+		ctx, cancel := patientContext()
+		defer cancel()
+		_, version, err := askDockerd(ctx, "/version")
+		if err == nil && !strings.Contains(version, `"Name":"containerd"`) {
+			return errors.New("dockerd lists no version of containerd")
+		}
+		return err
+	})
+	containerdReached.Store(pid)
+}
+
 func pingDockerd(ctx context.Context) (apiVersion string, err error) {
+	header, _, err := askDockerd(ctx, "/_ping")
+	return header.Get("Api-Version"), err
+}
+
+func askDockerd(ctx context.Context, path string) (_ http.Header, body string, _ error) {
 	client := http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", DockerSocket)
 		},
 	}}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker/_ping", http.NoBody)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker"+path, http.NoBody)
 	if err != nil {
-		return "", err
+		return nil, "", err
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return "", err
+		return nil, "", err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return "", fmt.Errorf("ping: %s", response.Status)
+		return nil, "", fmt.Errorf("GET %s: %s", path, response.Status)
 	}
-	return response.Header.Get("Api-Version"), nil
+	text, err := io.ReadAll(response.Body)
+	return response.Header, string(text), err
 }

@@ -117,6 +117,7 @@ func Use(t testing.TB) *Node {
 	if IsDocker() {
 		n.Dockerd = &Daemon{Process{t, running.dockerd}, dockerdLaunch}
 		n.Daemon = n.Dockerd
+		awaitDockerdsContainerd(t)
 	}
 	n.Server.waitReadyIfPossible()
 	return n
